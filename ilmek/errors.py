@@ -1,0 +1,73 @@
+"""Every error that ilmek raises. A message says what happened, where, and what to do; it never dumps state."""
+
+
+class IlmekError(Exception):
+    """The base of every ilmek error. `Retry` never retries one."""
+
+
+class ArgumentError(IlmekError, TypeError, ValueError):
+    """A call was given an option or argument that it cannot use."""
+
+
+class GraphError(IlmekError):
+    """The graph, its state model or a route is wrong, or a node used its context in a way that cannot work."""
+
+
+class InvalidUpdateError(IlmekError):
+    """An input or a node's update does not fit the state model. Nothing of it was committed."""
+
+
+class StateMutationError(IlmekError):
+    """Code tried to change the state in place. Return an update instead."""
+
+
+class SerializationError(IlmekError):
+    """A value would not come back from JSON equal and of the same type."""
+
+
+class LimitError(IlmekError):
+    """A name, a value or a superstep is past one of the stated limits."""
+
+
+class RecursionLimitError(LimitError):
+    """The run used up its `recursion_limit`. `recover` continues from there."""
+
+
+class NondeterminismError(IlmekError):
+    """A replay did not ask for the same steps and pauses as the pass that was recorded."""
+
+
+class StepError(IlmekError):
+    """Stands in, on replay, for a step's recorded exception whose class is not loaded or cannot be rebuilt."""
+
+
+class InterruptTimeout(IlmekError):
+    """Raised in a node by `ctx.interrupt` when its deadline passed with no answer."""
+
+
+class ResumeError(IlmekError):
+    """An answer matches no open pause. None of that call's answers was stored."""
+
+
+class InvalidAnswerError(ResumeError):
+    """An answer does not fit the pause's `answer_type`. The pause stays open."""
+
+
+class ThreadStateError(IlmekError):
+    """The thread's status does not allow this call."""
+
+
+class ThreadBusyError(ThreadStateError):
+    """Another run holds the thread."""
+
+
+class IncompatibleThreadError(IlmekError):
+    """This code cannot load the stored thread. The thread is untouched."""
+
+
+class LeaseLostError(IlmekError):
+    """The thread was taken over, cancelled or deleted while this run held it. The run wrote nothing more."""
+
+
+class StorageError(IlmekError):
+    """The database cannot be used, or holds something that cannot be read."""
