@@ -1,0 +1,214 @@
+"""The backend that keeps threads in this process."""
+
+import heapq
+import threading
+import time
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TypeVar
+
+from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.listings import status_of
+from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
+
+Row = TypeVar("Row")
+_seq = attrgetter("seq")
+
+
+@dataclass(slots=True)
+class _Thread:
+    row: ThreadRow
+    checkpoints: list[CheckpointRow] = field(default_factory=list)
+    journals: dict[int, dict[int, EntryRow]] = field(default_factory=dict)
+    requests: set[str] = field(default_factory=set)
+
+    def count_before(self, seq: int | None) -> int:
+        return len(self.checkpoints) if seq is None else bisect_left(self.checkpoints, seq, key=_seq)
+
+    def chain(self, start: int, stop: int) -> list[CheckpointRow]:
+        while 0 < start < stop and not self.checkpoints[start].is_snapshot:
+            start -= 1
+        return self.checkpoints[start:stop]
+
+    def journal(self, scope: int) -> list[EntryRow]:
+        return sorted(self.journals.get(scope, {}).values())
+
+    def add(self, entries: Sequence[EntryRow], checkpoints: Sequence[CheckpointRow]) -> None:
+        for entry in entries:
+            self.journals.setdefault(entry.scope, {}).setdefault(entry.seq, entry)
+        for checkpoint in checkpoints:
+            if not self.checkpoints or self.checkpoints[-1].seq < checkpoint.seq:
+                self.checkpoints.append(checkpoint)
+            elif self.checkpoints[self.count_before(checkpoint.seq)].seq != checkpoint.seq:
+                insort(self.checkpoints, checkpoint)
+
+
+class InMemoryCheckpointer(Checkpointer):
+    """Keeps threads until the process ends, as the same JSON and under the same rules as a database."""
+
+    def __init__(self, *, lease: float = 30.0) -> None:
+        super().__init__(lease=lease)
+        self._lock = threading.Lock()  # event loops in several threads may share one checkpointer
+        self._by_id: dict[str, _Thread] = {}
+        self._by_uid: dict[int, _Thread] = {}
+        self._pauses: dict[str, PauseRow] = {}
+        self._epoch = time.time_ns() - time.monotonic_ns()
+
+    def _now(self) -> int:
+        return (self._epoch + time.monotonic_ns()) // 1000
+
+    def _lease_end(self) -> int:
+        return self._now() + round(self.lease * 1e6)
+
+    async def read_thread(self, thread_id: str) -> Loaded:
+        thread = self._by_id.get(thread_id)
+        return Loaded(self._now(), thread.row if thread else None)
+
+    async def read_state(
+        self, thread_id: str, *, at: int | None = None, known: int | None = None, request_id: str | None = None
+    ) -> Loaded:
+        with self._lock:
+            thread = self._by_id.get(thread_id)
+            if thread is None:
+                return Loaded(self._now(), None)
+            seen = request_id in thread.requests
+            stop = thread.count_before(None if at is None else at + 1)
+            if not stop or at not in (None, thread.checkpoints[stop - 1].seq):
+                return Loaded(self._now(), thread.row, request_seen=seen)
+            last = thread.checkpoints[stop - 1]
+            chain = [last] if last.seq == known else thread.chain(stop - 1, stop)
+            return Loaded(self._now(), thread.row, chain, thread.journal(last.scope), seen)
+
+    async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
+        with self._lock:
+            if (thread := self._by_uid.get(uid)) is None:
+                return []
+            stop = thread.count_before(before)
+            return thread.chain(max(stop - limit, 0), stop)
+
+    async def read_entries(self, uid: int, *, scope: int | None = None) -> Sequence[EntryRow]:
+        with self._lock:
+            if (thread := self._by_uid.get(uid)) is None:
+                return []
+            scopes = sorted(thread.journals) if scope is None else [scope]
+            return [entry for each in scopes for entry in thread.journal(each)]
+
+    async def read_threads(
+        self, *, graph: str | None, status: str | None, limit: int, after: tuple[int, str] | None
+    ) -> tuple[int, Sequence[ThreadRow]]:
+        with self._lock:
+            now = self._now()
+            rows = (thread.row for thread in self._by_id.values())
+            found = (row for row in rows if graph in (None, row.graph) and status in (None, status_of(row, now)))
+            return now, _page(found, attrgetter("created_at", "thread_id"), limit, after)
+
+    async def read_due(
+        self, graph: str, *, version: int, limit: int, after: tuple[int, str] | None
+    ) -> tuple[int, Sequence[ThreadRow]]:
+        with self._lock:
+            now = self._now()
+            rows = (thread.row for thread in self._by_id.values() if thread.row.graph == graph)
+            found = (row for row in rows if row.version <= version and row.due_at is not None and row.due_at <= now)
+            return now, _page(found, attrgetter("due_at", "thread_id"), limit, after)
+
+    async def read_pauses(
+        self, *, graph: str | None, node: str | None, thread_id: str | None, limit: int, after: tuple[int, str] | None
+    ) -> Sequence[PauseRow]:
+        with self._lock:
+            now = self._now()
+            found = (
+                row
+                for row in self._pauses.values()
+                if graph in (None, row.graph) and node in (None, row.node) and thread_id in (None, row.thread_id)
+                if row.deadline is None or row.deadline > now
+            )
+            return _page(found, attrgetter("created_at", "token"), limit, after)
+
+    async def count_checkpoints(self, uid: int, *, before: int) -> int:
+        with self._lock:
+            thread = self._by_uid.get(uid)
+            return thread.count_before(before) if thread else 0
+
+    async def write_transition(self, transition: Transition) -> bool:
+        row = transition.thread
+        with self._lock:
+            thread = self._by_uid.get(row.uid)
+            if thread is None and row.revision == 1 and row.thread_id not in self._by_id:
+                thread = self._by_id[row.thread_id] = self._by_uid[row.uid] = _Thread(row._replace(lease=None))
+            elif thread is None or thread.row.revision != row.revision - 1:
+                return False
+            if row.lease is not None:
+                row = row._replace(due_at=thread.row.due_at if row.lease == thread.row.lease else self._lease_end())
+            thread.row = row
+            thread.add(transition.entries, transition.checkpoints)
+            for token in transition.closed:
+                self._pauses.pop(token, None)
+            self._pauses.update((pause.token, pause) for pause in transition.opened)
+            if transition.request_id is not None:
+                thread.requests.add(transition.request_id)
+            return True
+
+    async def write_append(
+        self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None
+    ) -> bool:
+        with self._lock:
+            thread = self._by_uid.get(uid)
+            if thread is None or thread.row.lease != lease:
+                return False
+            thread.add(entries, (checkpoint,) if checkpoint else ())
+            return True
+
+    async def write_renewal(self, uid: int, lease: str) -> bool:
+        with self._lock:
+            thread = self._by_uid.get(uid)
+            if thread is None or thread.row.lease != lease:
+                return False
+            thread.row = thread.row._replace(due_at=self._lease_end())
+            return True
+
+    async def write_snapshot(self, uid: int, seq: int, state: str) -> None:
+        with self._lock:
+            if (thread := self._by_uid.get(uid)) and (index := thread.count_before(seq)) < thread.count_before(seq + 1):
+                thread.checkpoints[index] = thread.checkpoints[index]._replace(
+                    is_snapshot=True, state=state, parent=None
+                )
+
+    async def drop_checkpoints(self, uid: int, *, before: int, limit: int) -> int:
+        with self._lock:
+            if (thread := self._by_uid.get(uid)) is None:
+                return 0
+            stop = thread.count_before(before)
+            del thread.checkpoints[max(stop - limit, 0) : stop]
+            return min(stop, limit)
+
+    async def drop_entries(self, uid: int, *, before: int, limit: int) -> int:
+        with self._lock:
+            if (thread := self._by_uid.get(uid)) is None:
+                return 0
+            dropped = 0
+            for scope in [scope for scope in thread.journals if scope < before]:
+                journal = thread.journals[scope]
+                while journal and dropped < limit:
+                    journal.popitem()
+                    dropped += 1
+                if not journal:
+                    del thread.journals[scope]
+            return dropped
+
+    async def drop_thread(self, uid: int, *, revision: int | None = None) -> bool:
+        with self._lock:
+            thread = self._by_uid.get(uid)
+            if thread is None or revision not in (None, thread.row.revision):
+                return False
+            del self._by_uid[uid], self._by_id[thread.row.thread_id]
+            for token in [token for token, row in self._pauses.items() if row.thread_id == thread.row.thread_id]:
+                del self._pauses[token]
+            return True
+
+
+def _page(
+    rows: Iterable[Row], order: Callable[[Row], tuple[int, str]], limit: int, after: tuple[int, str] | None
+) -> list[Row]:
+    return heapq.nsmallest(limit, (row for row in rows if after is None or order(row) > after), key=order)
