@@ -1,0 +1,1 @@
+"""Graphs: building them, and working out which tasks come next. Nothing here touches storage or the event loop."""

@@ -1,0 +1,61 @@
+"""A graph once it is built."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel
+
+from ilmek.graph.control import Retry, Route
+from ilmek.state import Codec, Schema, input_codec
+
+S = TypeVar("S", bound=BaseModel)
+
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    position: int  # in the order of declaration, which is the order of the fold
+    fn: Callable[..., Any]
+    is_async: bool
+    takes_context: bool
+    retry: Retry | None
+    timeout: float | None
+    defer: bool
+
+    @cached_property
+    def input(self) -> Codec:
+        """For sends. Made on first use, since most nodes only ever take the state."""
+        return input_codec(self.fn, f'the input of node "{self.name}"')
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    source: str
+    target: str
+    when: Callable[[Any], object] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    source: str
+    fn: Callable[[Any], Route]
+    targets: tuple[str, ...] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph(Generic[S]):
+    """An immutable graph, made by `graph(...).compile()`. One serves any number of threads and runs at once."""
+
+    name: str
+    version: int
+    _schema: Schema[S]
+    _upgrades: Mapping[int, Upgrade]
+    _nodes: Mapping[str, Node]
+    _exits: Mapping[str, tuple[Edge | Router, ...]]
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}, version {self.version}, {len(self._nodes)} nodes>"

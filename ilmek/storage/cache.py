@@ -1,0 +1,42 @@
+"""Decoded states of the threads used last, so that a busy thread is not parsed again on each turn."""
+
+import threading
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from ilmek.state import Values
+
+_MAX_THREADS = 512
+_MAX_BYTES = 32 * 2**20
+
+
+class Cached(NamedTuple):
+    """Only a guess until the database's head is seen to have this `uid`, `seq` and `at`."""
+
+    graph: object
+    uid: int
+    seq: int
+    at: int
+    values: Values[Any]
+    weight: int
+
+
+class StateCache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[str, Cached] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, thread_id: str, graph: object) -> Cached | None:
+        cached = self._entries.get(thread_id)
+        return cached if cached and cached.graph is graph else None
+
+    def put(self, thread_id: str, cached: Cached | None) -> None:
+        with self._lock:
+            if old := self._entries.pop(thread_id, None):
+                self._bytes -= old.values.size
+            if cached and cached.values.size <= _MAX_BYTES:
+                self._entries[thread_id] = cached
+                self._bytes += cached.values.size
+            while len(self._entries) > _MAX_THREADS or self._bytes > _MAX_BYTES:
+                self._bytes -= self._entries.popitem(last=False)[1].values.size

@@ -1,0 +1,93 @@
+"""Snapshots and deltas: writing them, choosing between them, and replaying them as plain JSON with no model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from ilmek.errors import IlmekError, StorageError
+from ilmek.state import Delta
+from ilmek.storage.journal import KINDS, Journal
+from ilmek.storage.rows import CheckpointRow, EntryRow
+
+Document = dict[str, Any]
+
+_ROW_WEIGHT = 128  # what fetching and parsing one more row costs, in bytes of JSON
+_SLACK = 4096  # below this, a load costs the round trip and nothing else
+
+
+def dump_snapshot(channels: Mapping[str, str]) -> str:
+    return "{" + ",".join([f"{to_json(name).decode()}:{text}" for name, text in channels.items()]) + "}"
+
+
+def dump_delta(delta: Delta | None) -> str:
+    if delta is None:
+        return "{}"
+    parts = (("set", delta.replaced), ("extend", delta.extended), ("merge", delta.merged))
+    return "{" + ",".join([f'"{name}":{dump_snapshot(channels)}' for name, channels in parts if channels]) + "}"
+
+
+def weight_of(state: str) -> int:
+    return len(state) + _ROW_WEIGHT
+
+
+def needs_snapshot(chain_weight: int, state_size: int) -> bool:
+    """Whether loading the chain would cost over twice the state.
+
+    A snapshot is then smaller than the rows since the last one, so storage stays linear; and a state that only grows
+    by large items needs none at all.
+    """
+    return chain_weight > 2 * state_size + _SLACK
+
+
+def documents(rows: Sequence[CheckpointRow]) -> Iterator[Document]:
+    """The state at each row in turn. Deltas change the document in place, so use it before taking the next."""
+    document: Document = {}
+    previous = None
+    for row in rows:
+        stored = from_json(row.state)
+        if row.is_snapshot:
+            document = {**stored}
+        elif previous != row.seq - 1:
+            raise ValueError(f"checkpoint {row.seq - 1} is missing")
+        else:
+            document.update(stored.pop("set", ()))
+            for name, items in stored.pop("extend", {}).items():
+                document[name].extend(items)
+            for name, items in stored.pop("merge", {}).items():
+                document[name].update(items)
+            if stored:
+                raise ValueError(f"checkpoint {row.seq} is not a delta")
+        previous = row.seq
+        yield document
+
+
+def last_document(rows: Sequence[CheckpointRow]) -> Document:
+    if not rows:
+        raise ValueError("it has no checkpoint")
+    *_, document = documents(rows)
+    return document
+
+
+def read_journal(rows: Sequence[EntryRow]) -> Journal:
+    """Parse each entry now, so that damage is found before anything runs on it."""
+    for row in rows:
+        from_json(row.value)
+        if row.kind not in KINDS:
+            raise ValueError(f"journal entry {row.seq} is of no known kind")
+    return Journal(rows)
+
+
+@contextmanager
+def reading(thread_id: str) -> Iterator[None]:
+    """Report stored rows that do not parse as damage to this thread."""
+    try:
+        yield
+    except IlmekError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise StorageError(
+            f'thread "{thread_id}" has a damaged row ({type(error).__name__}: {error}); '
+            "restore its rows from a backup, or remove it with delete_thread"
+        ) from error

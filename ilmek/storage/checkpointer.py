@@ -1,0 +1,212 @@
+"""What every checkpointer offers its users, written once over the port."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Self, get_args
+from uuid import UUID
+
+from ilmek.arguments import checked_count, checked_id, checked_name, checked_seconds
+from ilmek.errors import ArgumentError, ThreadStateError
+from ilmek.storage.cache import StateCache
+from ilmek.storage.chain import last_document, reading
+from ilmek.storage.commits import commit, new_stamps, read_state, retrying
+from ilmek.storage.journal import Journal, Wait
+from ilmek.storage.listings import (
+    JournalEntry,
+    Pending,
+    Status,
+    ThreadInfo,
+    entries_of,
+    info_of,
+    pending_of,
+    to_microseconds,
+)
+from ilmek.storage.port import Port
+from ilmek.storage.retention import every_thread, expired_threads, prune_thread
+from ilmek.storage.rows import ThreadRow, Transition
+
+
+class Checkpointer(Port):
+    """Where threads are kept.
+
+    Applications use the methods defined here. A backend implements the abstract `read_*`, `write_*`, `count_*` and
+    `drop_*` methods, and proves them with `ilmek.testing.CheckpointerSuite`.
+    """
+
+    def __init__(self, *, lease: float | timedelta = 30.0) -> None:
+        self.lease = checked_seconds(lease, "lease", least=0.001)
+        self._states = StateCache()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Close what this checkpointer opened. Threads stay as they are."""
+
+    async def describe(self, thread_id: str | UUID) -> ThreadInfo | None:
+        """A thread's graph, status and times, or `None` if there is no such thread. Loads no state."""
+        loaded = await retrying(self, self.read_thread, checked_id(thread_id))
+        return info_of(loaded.thread, loaded.now) if loaded.thread else None
+
+    async def stored_state(self, thread_id: str | UUID) -> dict[str, Any] | None:
+        """A thread's state as plain JSON, for tools that lack its graph; `None` if there is no such thread."""
+        thread_id = checked_id(thread_id)
+        loaded = await read_state(self, thread_id)
+        with reading(thread_id):
+            return last_document(loaded.checkpoints) if loaded.thread else None
+
+    async def journal(self, thread_id: str | UUID) -> list[JournalEntry]:
+        """What the thread's tasks did and were answered, oldest first. Open pauses are in `pending`."""
+        if (row := await self._row(thread_id)) is None:
+            return []
+        rows = await retrying(self, self.read_entries, row.uid)
+        with reading(row.thread_id):
+            return list(entries_of(rows))
+
+    async def pending(
+        self,
+        *,
+        graph: str | None = None,
+        node: str | None = None,
+        thread_id: str | UUID | None = None,
+        limit: int = 100,
+        after: Pending | None = None,
+    ) -> list[Pending]:
+        """Open pauses across threads, oldest first. `after` is the last item of the page before."""
+        _check_cursor(after, Pending)
+        rows = await retrying(
+            self,
+            self.read_pauses,
+            graph=None if graph is None else checked_name(graph, "graph name"),
+            node=None if node is None else checked_name(node, "node name"),
+            thread_id=None if thread_id is None else checked_id(thread_id),
+            limit=checked_count(limit, "limit"),
+            after=(to_microseconds(after.created_at), after.token) if after else None,
+        )
+        page = []
+        for row in rows:
+            with reading(row.thread_id):
+                page.append(pending_of(Wait.load(row.document), row.thread_id))
+        return page
+
+    async def threads(
+        self,
+        *,
+        graph: str | None = None,
+        status: Status | None = None,
+        limit: int = 100,
+        after: ThreadInfo | None = None,
+    ) -> list[ThreadInfo]:
+        """Threads, oldest first. `after` is the last item of the page before."""
+        _check_cursor(after, ThreadInfo)
+        if status is not None and status not in get_args(Status):
+            raise ArgumentError(f"unknown status {status!r}; the statuses are {', '.join(get_args(Status))}")
+        now, rows = await retrying(
+            self,
+            self.read_threads,
+            graph=None if graph is None else checked_name(graph, "graph name"),
+            status=status,
+            limit=checked_count(limit, "limit"),
+            after=(to_microseconds(after.created_at), after.thread_id) if after else None,
+        )
+        return [info_of(row, now) for row in rows]
+
+    async def due(
+        self, graph: str, *, version: int = 1, limit: int = 100, after: ThreadInfo | None = None
+    ) -> list[ThreadInfo]:
+        """A graph's threads, up to `version`, that are queued, stalled or have a timer due; longest due first."""
+        _check_cursor(after, ThreadInfo)
+        now, rows = await retrying(
+            self,
+            self.read_due,
+            checked_name(graph, "graph name"),
+            version=checked_count(version, "version"),
+            limit=checked_count(limit, "limit"),
+            after=(to_microseconds(after.due_at), after.thread_id) if after and after.due_at else None,
+        )
+        return [info_of(row, now) for row in rows]
+
+    async def cancel(self, thread_id: str | UUID) -> None:
+        """Stop the thread's run, wherever it is, and drop its unfinished superstep. A finished thread stays `done`."""
+        thread_id = checked_id(thread_id)
+        while True:
+            now, row, _, entries, _ = await read_state(self, thread_id)
+            if row is None:
+                raise ThreadStateError(f'there is no thread "{thread_id}" to cancel; check the id and the database')
+            if row.status in ("done", "cancelled"):
+                return
+            with reading(thread_id):
+                tokens = [wait.token for wait in Journal(entries).pauses().values()]
+            cancelled = row._replace(
+                status="cancelled",
+                revision=row.revision + 1,
+                stamps=new_stamps(row.stamps),
+                lease=None,
+                due_at=None,
+                error=None,
+                crashes=0,
+                updated_at=now,
+            )
+            if await commit(self, Transition(cancelled, closed=tokens)):
+                return
+
+    async def delete_thread(self, thread_id: str | UUID) -> None:
+        """Remove all of a thread, if it exists. A run that holds it raises `LeaseLostError`."""
+        if (row := await self._row(thread_id)) is not None:
+            await retrying(self, self.drop_thread, row.uid)
+            self._states.put(row.thread_id, None)
+
+    async def prune(
+        self,
+        thread_id: str | UUID | None = None,
+        keep: int = 1,
+        *,
+        dry_run: bool = False,
+        on_progress: Callable[[], object] | None = None,
+    ) -> int:
+        """Drop all but the newest `keep` checkpoints of one thread or of all, with their journals; say how many.
+
+        `dry_run` only counts. `on_progress` is called after each thread.
+        """
+        checked_count(keep, "keep")
+        dropped = 0
+
+        async def prune(row: ThreadRow) -> None:
+            nonlocal dropped
+            dropped += await prune_thread(self, row, keep, dry_run)
+            if on_progress:
+                on_progress()
+
+        if thread_id is None:
+            async for _, row in every_thread(self):
+                await prune(row)
+        elif only := await self._row(thread_id):
+            await prune(only)
+        return dropped
+
+    async def expire(
+        self, older_than: float | timedelta, *, dry_run: bool = False, on_progress: Callable[[], object] | None = None
+    ) -> int:
+        """Delete the threads that have been `done` or `cancelled` for this long; say how many.
+
+        `dry_run` only counts. `on_progress` is called after each thread.
+        """
+        deleted = 0
+        async for row in expired_threads(self, round(checked_seconds(older_than, "older_than") * 1e6)):
+            # The revision spares a thread that was run again since it was listed.
+            if dry_run or await retrying(self, self.drop_thread, row.uid, revision=row.revision):
+                deleted += 1
+            if on_progress:
+                on_progress()
+        return deleted
+
+    async def _row(self, thread_id: str | UUID) -> ThreadRow | None:
+        return (await retrying(self, self.read_thread, checked_id(thread_id))).thread
+
+
+def _check_cursor(after: object, kind: type) -> None:
+    if after is not None and not isinstance(after, kind):
+        raise ArgumentError(f"after= takes the last {kind.__name__} of the page before, not a {type(after).__name__}")

@@ -1,0 +1,77 @@
+"""Riding out a lost connection or a locked file, even when the commit went through and only its reply was lost."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import ParamSpec, TypeVar
+
+from ilmek.errors import StorageError
+from ilmek.storage.port import Port, TransientStorageError
+from ilmek.storage.rows import Loaded, Transition
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_STAMP_LENGTH = 12
+_STAMPS_KEPT = 16
+
+logger = logging.getLogger("ilmek")
+
+
+async def retrying(port: Port, call: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Repeat a call that is safe to repeat, for up to one lease period."""
+    give_up = time.monotonic() + port.lease
+    delay = 0.0
+    while True:
+        try:
+            return await call(*args, **kwargs)
+        except TransientStorageError as error:
+            left = give_up - time.monotonic()
+            if delay and left <= 0:
+                raise StorageError(f"gave up on the database after {port.lease:g} seconds: {error}") from error
+            if not delay:
+                logger.warning("retrying a database call: %s", error)
+        await asyncio.sleep(min(delay, left))
+        delay = min(delay * 2 + 0.01, 0.5)
+
+
+async def read_state(
+    port: Port, thread_id: str, *, at: int | None = None, known: int | None = None, request_id: str | None = None
+) -> Loaded:
+    try:
+        return await retrying(port, port.read_state, thread_id, at=at, known=known, request_id=request_id)
+    except StorageError as error:
+        raise StorageError(f'could not read thread "{thread_id}": {error}') from error
+
+
+def new_stamps(stamps: str) -> str:
+    """The stamps for a thread's next revision, newest first."""
+    return secrets.token_hex(_STAMP_LENGTH // 2) + stamps[: _STAMP_LENGTH * (_STAMPS_KEPT - 1)]
+
+
+async def commit(port: Port, transition: Transition) -> bool:
+    """Write a transition exactly once. False means that another one came first, and nothing was stored."""
+    attempts = 0
+
+    def attempt() -> Awaitable[bool]:
+        nonlocal attempts
+        attempts += 1
+        return port.write_transition(transition)
+
+    if await retrying(port, attempt):
+        return True
+    if attempts == 1:
+        return False
+    ours = transition.thread
+    stored = (await retrying(port, port.read_thread, ours.thread_id)).thread
+    if stored is None or stored.uid != ours.uid:
+        return False
+    age = stored.revision - ours.revision
+    if age >= _STAMPS_KEPT:
+        raise StorageError(
+            f'lost the database while writing thread "{ours.thread_id}", which has changed {age} times since; '
+            "read the thread to see whether this call was stored"
+        )
+    return age >= 0 and stored.stamps.startswith(ours.stamps[:_STAMP_LENGTH], age * _STAMP_LENGTH)

@@ -1,0 +1,57 @@
+"""Dropping old checkpoints and finished threads, a batch at a time, beside live runs."""
+
+from collections.abc import AsyncIterator
+
+from pydantic_core import to_json
+
+from ilmek.storage.chain import last_document, reading
+from ilmek.storage.commits import retrying
+from ilmek.storage.port import Port
+from ilmek.storage.rows import ThreadRow
+
+_BATCH = 500
+
+
+async def every_thread(port: Port, status: str | None = None) -> AsyncIterator[tuple[int, ThreadRow]]:
+    after = None
+    while True:
+        now, rows = await retrying(port, port.read_threads, graph=None, status=status, limit=_BATCH, after=after)
+        for row in rows:
+            yield now, row
+        if len(rows) < _BATCH:
+            return
+        after = (rows[-1].created_at, rows[-1].thread_id)
+
+
+async def expired_threads(port: Port, age: int) -> AsyncIterator[ThreadRow]:
+    for status in ("done", "cancelled"):
+        async for now, row in every_thread(port, status):
+            if row.created_at > now - age:
+                break  # the rest were made later still
+            if row.updated_at <= now - age:
+                yield row
+
+
+async def prune_thread(port: Port, thread: ThreadRow, keep: int, dry_run: bool) -> int:
+    """Each stage leaves the thread whole, so a prune may be interrupted or run twice at once."""
+    uid = thread.uid
+    rows = await retrying(port, port.read_checkpoints, uid, before=None, limit=keep)
+    if not rows:
+        return 0
+    index = max(len(rows) - keep, 0)
+    oldest = rows[index]
+    if oldest.seq == 1:
+        return 0
+    count = await retrying(port, port.count_checkpoints, uid, before=oldest.seq)
+    if dry_run:
+        return count
+    if oldest.parent is not None:
+        with reading(thread.thread_id):
+            state = to_json(last_document(rows[: index + 1])).decode()
+        await retrying(port, port.write_snapshot, uid, oldest.seq, state)
+    # Checkpoints go first: a fork that still finds its checkpoint must find its journal too.
+    while await retrying(port, port.drop_checkpoints, uid, before=oldest.seq, limit=_BATCH) == _BATCH:
+        pass
+    while await retrying(port, port.drop_entries, uid, before=oldest.scope, limit=_BATCH) == _BATCH:
+        pass
+    return count
