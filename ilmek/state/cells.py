@@ -1,0 +1,85 @@
+"""One channel's value together with its JSON, and the smallest way to store a change to it."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from ilmek.state.compare import same
+from ilmek.state.frozen import FrozenDict, FrozenList, freeze, lend
+from ilmek.state.kinds import SCALARS
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a fold changed, as JSON text by channel. A channel is in at most one of the three."""
+
+    replaced: dict[str, str] = field(default_factory=dict)  # The whole new value.
+    extended: dict[str, str] = field(default_factory=dict)  # An array whose items join the stored array.
+    merged: dict[str, str] = field(default_factory=dict)  # An object to `dict.update` the stored object with.
+
+
+@dataclass(slots=True)
+class Cell:
+    """A decoded, frozen value. Cells are shared, and never changed."""
+
+    value: Any
+    text: str | None  # `None` once a list or dict has grown: joining the text would cost the whole value.
+    size: int
+    copied: bool  # Whether it has parts that cannot be frozen.
+
+    def read(self) -> Any:
+        """The value for one reader."""
+        return lend(self.value) if self.copied else self.value
+
+
+def cell_of(text: bytes, decoded: Any) -> Cell:
+    """The cell of a value that has made the round trip."""
+    if type(decoded) in SCALARS:
+        return Cell(decoded, text.decode(), len(text), False)
+    unfrozen: list[object] = []
+    return Cell(freeze(decoded, unfrozen), text.decode(), len(text), bool(unfrozen))
+
+
+def addition(old: Any, new: Any) -> Any:
+    """What `new` adds to the frozen list `old`, or sets in the frozen dict; `None` if it differs in another way."""
+    if type(old) is FrozenList and type(new) in (list, FrozenList):
+        return new[len(old) :] if _starts_with(new, old) else None
+    if type(old) is FrozenDict and type(new) in (dict, FrozenDict) and _starts_with(new, old):
+        touched = itertools.compress(new.items(), map(operator.is_not, old.values(), new.values()))
+        changed = {key: item for key, item in touched if not same(old[key], item)}
+        return changed | dict(itertools.islice(new.items(), len(old), None))
+    return None
+
+
+def _starts_with(new: Any, old: Any) -> bool:
+    return len(new) >= len(old) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+
+
+def record_additions(delta: Delta, name: str, texts: Sequence[str]) -> None:
+    """Note the arrays or objects that were added to a channel, in order."""
+    if texts[0][0] == "[":
+        delta.extended[name] = texts[0] if len(texts) == 1 else f"[{','.join(text[1:-1] for text in texts)}]"
+    elif len(texts) == 1:
+        delta.merged[name] = texts[0]
+    else:
+        delta.merged[name] = to_json({key: item for text in texts for key, item in from_json(text).items()}).decode()
+
+
+def record_replacement(delta: Delta, name: str, old: str, new: str) -> None:
+    """Note a channel's new JSON: as an addition where that says the same, and not at all if nothing changed."""
+    if new == old:
+        return
+    if old[0] == new[0] == "[" and new.startswith(",", len(old) - 1) and new.startswith(old[:-1]):
+        delta.extended[name] = f"[{new[len(old) :]}"
+        return
+    if old[0] == new[0] == "{":
+        before, after = from_json(old), from_json(new)
+        if before and list(after)[: len(before)] == list(before):
+            changed = {k: item for k, item in after.items() if k not in before or to_json(item) != to_json(before[k])}
+            delta.merged[name] = to_json(changed).decode()
+            return
+    delta.replaced[name] = new

@@ -1,0 +1,183 @@
+"""Read-only lists, dicts, sets and models, so that every reader can share one decoded value."""
+
+import copy
+import functools
+from typing import Any, NoReturn, SupportsIndex, TypeVar
+
+from pydantic import BaseModel
+
+from ilmek.errors import StateMutationError
+from ilmek.state.kinds import SCALARS, field_names, is_immutable
+
+M = TypeVar("M", bound=BaseModel)
+
+_ADVICE = "Return an update from the node, or work on a copy: copy.deepcopy(value) or value.model_copy(deep=True)"
+_set = object.__setattr__
+
+
+def _refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
+    raise StateMutationError(f"state is read-only: this {plain_type(self).__name__} cannot be changed. {_ADVICE}")
+
+
+class FrozenList(list[Any]):
+    """A list in the state. Copies of it are ordinary lists."""
+
+    __slots__ = ()
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+
+class FrozenDict(dict[Any, Any]):
+    """A dict in the state. Copies of it are ordinary dicts."""
+
+    __slots__ = ()
+    update = setdefault = pop = popitem = clear = _refuse
+    __delitem__ = __ior__ = _refuse
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _refuse(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+class FrozenSet(set[Any]):
+    """A set in the state. Copies of it are ordinary sets."""
+
+    __slots__ = ()
+    add = discard = remove = pop = clear = update = _refuse
+    difference_update = intersection_update = symmetric_difference_update = _refuse
+    __ior__ = __iand__ = __isub__ = __ixor__ = _refuse
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+
+class Attributes(FrozenDict):
+    """The `__dict__` of a model in the state, which is where Pydantic puts an assignment."""
+
+    __slots__ = ("owner",)
+    owner: type
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(getattr(self.owner, key, None), functools.cached_property):
+            raise StateMutationError(f"state is read-only: {self.owner.__name__}.{key} cannot be assigned. {_ADVICE}")
+        dict.__setitem__(self, key, value)
+
+
+PLAIN_TYPES: dict[type, type] = {FrozenList: list, FrozenDict: dict, FrozenSet: set, Attributes: dict}
+
+
+def plain_type(value: object) -> type:
+    """The value's type as its user knows it."""
+    cls = type(value)
+    return PLAIN_TYPES.get(cls, cls)
+
+
+def assemble(cls: type[M], fields: dict[str, Any], fields_set: set[str], extra: Any, private: Any) -> M:
+    """A model made of exactly these parts. No validator, default or hook runs."""
+    model = object.__new__(cls)
+    _set(model, "__dict__", fields)
+    _set(model, "__pydantic_fields_set__", fields_set)
+    if not cls.__pydantic_root_model__:
+        _set(model, "__pydantic_extra__", extra)
+        _set(model, "__pydantic_private__", private)
+    return model
+
+
+def attributes(cls: type, fields: Any) -> Attributes:
+    """A read-only `__dict__` for a model of this class."""
+    guarded = Attributes(fields)
+    guarded.owner = cls
+    return guarded
+
+
+def freeze(value: Any, unfrozen: list[object]) -> Any:
+    """A read-only equal of the value. The parts that cannot be frozen are kept, and noted in `unfrozen`.
+
+    Nothing is changed in place, as a validator may hand back an object that it shares with other code.
+    """
+    cls: type = type(value)
+    if cls is list or cls is FrozenList:
+        return FrozenList([item if type(item) in SCALARS else freeze(item, unfrozen) for item in value])
+    if cls is dict or cls is FrozenDict:
+        return FrozenDict(_frozen_items(value, unfrozen))
+    if is_immutable(cls):
+        return value
+    if isinstance(value, BaseModel) and not value.model_config.get("validate_assignment"):
+        extra, private = value.__pydantic_extra__, value.__pydantic_private__
+        return assemble(
+            type(value),
+            attributes(cls, _frozen_items(value.__dict__, unfrozen)),
+            value.__pydantic_fields_set__.copy(),
+            None if extra is None else attributes(cls, _frozen_items(extra, unfrozen)),
+            freeze_private(cls, private),
+        )
+    if cls is set or cls is FrozenSet:
+        return FrozenSet([freeze(item, unfrozen) for item in value])
+    if cls is tuple or cls is frozenset:
+        return cls([freeze(item, unfrozen) for item in value])
+    if isinstance(value, tuple) and hasattr(cls, "_make"):
+        return cls._make([freeze(item, unfrozen) for item in value])
+    unfrozen.append(value)
+    return value
+
+
+def freeze_private(cls: type, private: dict[str, Any] | None) -> Attributes | None:
+    """Private attributes are not stored and may hold anything, so only assigning to them is guarded."""
+    return None if private is None else attributes(cls, private)
+
+
+def _frozen_items(mapping: dict[Any, Any], unfrozen: list[object]) -> dict[Any, Any]:
+    return {key: item if type(item) in SCALARS else freeze(item, unfrozen) for key, item in mapping.items()}
+
+
+def lend(value: Any) -> Any:
+    """One reader's own version of a frozen value: still read-only, with each part that is not frozen copied."""
+    cls: type = type(value)
+    if cls is FrozenList or cls is FrozenSet or cls is tuple or cls is frozenset:
+        return cls([lend(item) for item in value])
+    if cls is FrozenDict:
+        return FrozenDict({key: lend(item) for key, item in value.items()})
+    if isinstance(value, BaseModel) and type(value.__dict__) is Attributes:
+        extra = value.__pydantic_extra__
+        return assemble(
+            type(value),
+            attributes(cls, {name: lend(item) for name, item in value.__dict__.items()}),
+            value.__pydantic_fields_set__.copy(),
+            None if extra is None else attributes(cls, {name: lend(item) for name, item in extra.items()}),
+            value.__pydantic_private__,
+        )
+    if isinstance(value, tuple) and hasattr(cls, "_make"):
+        return cls._make([lend(item) for item in value])
+    return thaw(value)
+
+
+def thaw(value: Any) -> Any:
+    """An ordinary deep copy of a decoded value, several times faster than `copy.deepcopy` as it can hold no cycle."""
+    cls: type = type(value)
+    if cls is list or cls is FrozenList:
+        return [item if type(item) in SCALARS else thaw(item) for item in value]
+    if cls is dict or cls is FrozenDict:
+        return {key: item if type(item) in SCALARS else thaw(item) for key, item in value.items()}
+    if is_immutable(cls):
+        return value
+    if _is_simple_dataclass(cls):
+        twin: Any = object.__new__(cls)
+        _set(twin, "__dict__", thaw(value.__dict__))
+        return twin
+    return copy.deepcopy(value)
+
+
+@functools.lru_cache(maxsize=2048)
+def _is_simple_dataclass(cls: type) -> bool:
+    """Whether all of an instance is in its `__dict__`."""
+    return field_names(cls) is not None and not any(
+        vars(base).get("__slots__") or "__deepcopy__" in vars(base) or base in (list, dict, set) for base in cls.__mro__
+    )

@@ -1,0 +1,159 @@
+"""The round trip that every stored value makes: validate, dump, load, compare."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from ilmek.state.compare import difference, same
+from ilmek.state.core import Blueprint
+from ilmek.state.frozen import plain_type
+from ilmek.state.kinds import SCALARS, field_names, members
+from ilmek.state.limits import MAX_BYTES, check_limits, too_large
+from ilmek.state.refusal import Invalid, Unstorable, invalid, path, reasons
+
+_NO_FORM = "Store plain data or a model in its place, and pass clients, connections and secrets in deps"
+_ADVICE = (
+    "Declare its exact type, with validators that leave a valid value as it is, or store plain JSON data; "
+    "Annotated[T, Lossy] accepts the change"
+)
+
+
+class Shape:
+    """One type's way to JSON and back. Its methods raise a `Refusal`."""
+
+    def __init__(self, blueprint: Blueprint, annotation: Any, *, reads_aliases: bool = False) -> None:
+        self._annotation = annotation
+        self._validator = blueprint.validator()
+        self._serializer, self._loader = blueprint.json_pair()
+        self._has_iterables = blueprint.has_iterables()
+        self._omits_computed = not blueprint.stores_computed_fields()
+        self._reads_aliases = reads_aliases or not self._omits_computed
+
+    def encode(self, value: object) -> tuple[bytes, Any]:
+        """The JSON of a value from outside, and the fresh value that it reads as."""
+        iterator = check_limits(value)
+        try:
+            valid = self._validator.validate_python(value)
+            if self._has_iterables:
+                valid = _listed(valid)
+        except Exception as error:
+            raise invalid(error)  # noqa: B904
+        if (iterator is not None or self._has_iterables) and (iterator := check_limits(valid)) is not None:
+            # Dumping it would use it up, and might never end.
+            raise Unstorable(f"cannot be stored: it holds a {type(iterator).__name__}. Make a list of it first")
+        return self.store(valid)
+
+    def store(self, valid: object) -> tuple[bytes, Any]:
+        """As `encode`, for a value that is validated and within the limits."""
+        text = self.dump(valid)
+        decoded = self._read_back(text, valid)
+        if same(valid, decoded):
+            return text, decoded
+        self._compare(valid, decoded, [self._annotation])
+        # The change is allowed, but a snapshot dumps the decoded value, so that one must hold still.
+        text = self.dump(decoded)
+        settled = self._read_back(text, decoded)
+        if not same(decoded, settled) and self.dump(settled) != text:
+            self._compare(decoded, settled, [])
+        return text, settled
+
+    def dump(self, value: object) -> bytes:
+        """The JSON, unchecked."""
+        try:
+            text = self._serializer.to_json(value, by_alias=False, round_trip=self._omits_computed, warnings=False)
+        except Exception as error:
+            place = path(_unknown_place(value))
+            raise Unstorable(
+                f"cannot be stored: {f'at {place}, ' if place else ''}it has no JSON form ({error}). {_NO_FORM}"
+            ) from error
+        if len(text) > MAX_BYTES:
+            raise too_large()
+        return text
+
+    def load(self, text: str | bytes) -> Any:
+        """The value of stored JSON."""
+        try:
+            value = self._loader.validate_json(text, by_alias=self._reads_aliases, by_name=True)
+            return _listed(value) if self._has_iterables else value
+        except Exception as error:
+            raise invalid(error)  # noqa: B904
+
+    def _read_back(self, text: bytes, value: object) -> Any:
+        try:
+            return self.load(text)
+        except Invalid as refusal:
+            self._refuse_invalid_instances(value)
+            why = str(refusal).removeprefix("is not valid: ")
+            raise Unstorable(
+                f"cannot be stored: its JSON would not read back ({why}). NaN, infinity and excluded fields are not "
+                "written, and a validator must accept the JSON form of its own result"
+            ) from refusal.__cause__
+
+    def _refuse_invalid_instances(self, value: object) -> None:
+        """Pydantic trusts an instance, so one that was changed or built unchecked fails only when it is read."""
+        if not _holds_instance(value):
+            return
+        try:
+            fields = self._serializer.to_python(value, by_alias=False, round_trip=self._omits_computed, warnings=False)
+            self._validator.validate_python(fields, strict=False, by_name=True)
+        except ValidationError as error:
+            if any(item["type"] != "missing" for item in error.errors(include_input=False)):
+                raise Invalid(f"is not valid: {reasons(error)}") from None
+        except Exception:
+            return  # The caller reports the first failure, which is the one that counts.
+
+    @staticmethod
+    def _compare(value: object, decoded: object, annotations: list[Any]) -> None:
+        found = difference(value, decoded, annotations)
+        if found is not None:
+            place = f"at {path(found.steps)}, " if found.steps else ""
+            raise Unstorable(f"cannot be stored: {place}{found.what}. {_ADVICE}")
+
+
+def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+    names = field_names(plain_type(value))
+    if names is not None:
+        yield from members(value, names).items()
+    elif isinstance(value, dict):
+        yield from value.items()
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from enumerate(value)
+
+
+def _holds_instance(value: object) -> bool:
+    return field_names(plain_type(value)) is not None or any(_holds_instance(item) for _, item in _parts(value))
+
+
+def _unknown_place(value: object) -> list[object]:
+    """The way to the first part that has no JSON form of its own."""
+    for step, item in _parts(value):
+        try:
+            to_json(item, bytes_mode="base64")
+        except Exception:
+            return [step, *_unknown_place(item)]
+    return []
+
+
+def _listed(value: Any) -> Any:
+    """The value with a list in place of each iterator that Pydantic made for an `Iterable` field."""
+    cls = plain_type(value)
+    if cls in SCALARS:
+        return value
+    if cls is list or cls.__name__ == "ValidatorIterator":
+        return [_listed(item) for item in value]
+    if cls is tuple:
+        return tuple(_listed(item) for item in value)
+    if cls is dict:
+        return {key: _listed(item) for key, item in value.items()}
+    names = field_names(cls)
+    if names is None:
+        return value
+    twin = copy.copy(value)
+    for name, item in members(value, names).items():
+        if isinstance(twin, BaseModel) and name not in names:
+            continue
+        object.__setattr__(twin, name, _listed(item))
+    return twin

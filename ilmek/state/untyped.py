@@ -1,0 +1,109 @@
+"""JSON for values whose declared type is not at hand."""
+
+from collections import deque
+from typing import Any
+
+from pydantic import AliasChoices, AliasPath, RootModel
+from pydantic_core import from_json, to_json, to_jsonable_python
+
+from ilmek.errors import IlmekError, LimitError, SerializationError
+from ilmek.state.codec import codec_for, plain_codec
+from ilmek.state.frozen import plain_type
+from ilmek.state.kinds import field_names, members
+from ilmek.state.limits import MAX_BYTES, check_limits, too_large
+from ilmek.state.refusal import Refusal, Unstorable, path
+
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+
+
+def shown_json(value: object, where: str) -> str:
+    """The JSON form of a payload, which is only shown and so need not come back as it was."""
+    try:
+        iterator = check_limits(value)
+        if iterator is not None and type(iterator).__name__ != "ValidatorIterator":
+            raise Unstorable(f"has no JSON form: it holds a {type(iterator).__name__}. Make a list of it first")
+        return plain_codec().shape.dump(value).decode()
+    except Refusal as refusal:
+        raise refusal.error(where) from refusal.__cause__
+
+
+def encode_by_own_type(value: object) -> str | None:
+    """JSON that the right declared type would read back as this value, or `None` if no type would."""
+    try:
+        return _encode(value, "the value", aliases=False)
+    except IlmekError:
+        return None
+
+
+def encode_answer(value: object, typed: bool, where: str) -> str:
+    """An answer's JSON: plain if the pause has no type, else in the shape that the type's schema describes."""
+    return _encode(value, where, aliases=True) if typed else plain_codec().encode(value, where)[0]
+
+
+def _encode(value: object, where: str, aliases: bool) -> str:
+    try:
+        check_limits(value)
+        text = to_json(_form(value, where, (), aliases))
+        if len(text) > MAX_BYTES:
+            raise too_large()
+    except Refusal as refusal:
+        raise refusal.error(where) from refusal.__cause__
+    except ValueError as error:
+        raise SerializationError(f"{where} has no JSON form ({error}). Use plain data or a model") from error
+    return text.decode()
+
+
+def _form(value: Any, where: str, steps: tuple[object, ...], aliases: bool) -> Any:
+    """Plain JSON data, in which each part has made the round trip through its own class."""
+    cls = plain_type(value)
+    if cls is str or cls is bool or value is None:
+        return value
+    if isinstance(value, _COLLECTIONS):
+        return [_form(item, where, (*steps, index), aliases) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        for key in value:
+            _form(key, where, (*steps, key), aliases)
+        keys = to_jsonable_python(dict.fromkeys(value), bytes_mode="base64")
+        if len(keys) != len(value):
+            raise Unstorable("cannot be stored: two keys of a dict are the same in JSON. Use keys of one type")
+        items = (_form(item, where, (*steps, key), aliases) for key, item in value.items())
+        return dict(zip(keys, items, strict=True))
+    place = f"{where}, at {path(steps)}," if steps else where
+    try:
+        text, decoded = codec_for(cls, place).encode(value, place)
+    except (SerializationError, LimitError):
+        raise
+    except IlmekError as error:
+        raise SerializationError(f"{place} is a {cls.__name__}, which has no JSON form. Use plain data") from error
+    return _aliased(decoded, from_json(text)) if aliases else from_json(text)
+
+
+def _aliased(value: Any, form: Any) -> Any:
+    """The value's JSON data with each field under the name that validation takes."""
+    if isinstance(value, RootModel):
+        return _aliased(value.root, form)
+    names = field_names(plain_type(value))
+    if names is not None and isinstance(form, dict):
+        held = members(value, names)
+        return {_input_name(type(value), name): _aliased(held.get(name), item) for name, item in form.items()}
+    if isinstance(value, dict) and isinstance(form, dict) and len(value) == len(form):
+        return dict(zip(form, map(_aliased, value.values(), form.values()), strict=True))
+    if isinstance(value, _COLLECTIONS) and isinstance(form, list) and len(value) == len(form):
+        return list(map(_aliased, value, form))
+    return form
+
+
+def _input_name(cls: type, name: str) -> str:
+    field = getattr(cls, "__pydantic_fields__", {}).get(name)
+    if field is None or getattr(cls, "model_config", {}).get("validate_by_alias") is False:
+        return name
+    return next(iter(flat_aliases(field.validation_alias)), name)
+
+
+def flat_aliases(alias: str | AliasPath | AliasChoices | None) -> list[str]:
+    """The single keys that a validation alias accepts."""
+    if isinstance(alias, AliasChoices):
+        return [key for choice in alias.choices for key in flat_aliases(choice)]
+    if isinstance(alias, AliasPath):
+        return [str(alias.path[0])] if len(alias.path) == 1 else []
+    return [] if alias is None else [alias]
