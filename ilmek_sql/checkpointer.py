@@ -1,0 +1,211 @@
+"""The backend that keeps threads in SQLite or PostgreSQL."""
+
+from collections.abc import Callable, Hashable, Sequence
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any, Self
+
+from sqlalchemy import URL, ClauseElement
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from ilmek.errors import ArgumentError
+from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.commits import retrying
+from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
+from ilmek_sql import pages, statements
+from ilmek_sql.database import Database
+from ilmek_sql.driver import Driver, Rows
+from ilmek_sql.failures import DRIVER_ERRORS, storage_error
+from ilmek_sql.loops import DriverPerLoop
+from ilmek_sql.postgres import PostgresDriver
+from ilmek_sql.schema import SchemaStatus, ensure_schema, read_status, upgrade_script
+from ilmek_sql.sqlite import SQLiteDriver
+from ilmek_sql.statements import HIGHEST, LOWEST, Statements, Values
+
+# Where each kind of row starts in the result of `statements.state`.
+_THREAD = 2
+_CHECKPOINT = _THREAD + len(ThreadRow._fields)
+_ENTRY = _CHECKPOINT + len(CheckpointRow._fields)
+
+
+class SQLCheckpointer(Checkpointer):
+    """Keeps threads in SQLite or PostgreSQL, named by a URL or by an engine, which is never disposed of.
+
+    `schema` is the PostgreSQL schema for the tables. `lease` is how many seconds a silent run keeps its thread.
+    With `migrate`, the first use creates or upgrades the tables; without it, the first use only checks them.
+    """
+
+    def __init__(
+        self,
+        url_or_async_engine: str | URL | AsyncEngine,
+        *,
+        schema: str | None = None,
+        lease: float | timedelta = 30.0,
+        migrate: bool = True,
+    ) -> None:
+        super().__init__(lease=lease)
+        if not isinstance(migrate, bool):
+            raise ArgumentError(f"migrate must be True or False, not {type(migrate).__name__}")
+        self._database = Database(url_or_async_engine, schema)
+        self._sql = Statements(self._database.dialect, schema)
+        self._migrate = migrate
+        self._has_opened = False
+        self._drivers = DriverPerLoop()
+
+    def __repr__(self) -> str:
+        return f"<SQLCheckpointer on {self._database}>"
+
+    async def __aenter__(self) -> Self:
+        await retrying(self, self._driver)
+        return self
+
+    async def aclose(self) -> None:
+        """Close this event loop's connections. A later call opens new ones."""
+        await self._drivers.close()
+
+    async def schema_status(self) -> SchemaStatus:
+        """The database's schema revision and the one that this code needs. Nothing is created or migrated."""
+        try:
+            return await read_status(self._database)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database, first_use=True) from None
+
+    def upgrade_sql(self) -> str:
+        """The SQL that takes an empty database of this kind to the latest revision. No connection is made."""
+        return upgrade_script(self._database)
+
+    async def read_thread(self, thread_id: str) -> Loaded:
+        [row] = await self._read({"thread_id": thread_id}, statements.thread)
+        return Loaded(row[0], None if row[1] is None else ThreadRow._make(row[1:]))
+
+    async def read_state(
+        self, thread_id: str, *, at: int | None = None, known: int | None = None, request_id: str | None = None
+    ) -> Loaded:
+        values = {"thread_id": thread_id, "at": at, "known": known, "request_id": request_id}
+        rows = await self._read(values, statements.state, at is None)
+        head = next(row for row in rows if row[0] is not None)
+        if head[_THREAD] is None:
+            return Loaded(head[0], None)
+        checkpoints = sorted(_checkpoint(row[_CHECKPOINT:_ENTRY]) for row in rows if row[_CHECKPOINT] is not None)
+        entries = sorted(EntryRow._make(row[_ENTRY:]) for row in rows if row[_ENTRY] is not None)
+        return Loaded(head[0], ThreadRow._make(head[_THREAD:_CHECKPOINT]), checkpoints, entries, bool(head[1]))
+
+    async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
+        values = {"uid": uid, "before": HIGHEST if before is None else before, "limit": min(limit, HIGHEST)}
+        return sorted(map(_checkpoint, await self._read(values, statements.history))) if limit else []
+
+    async def read_entries(self, uid: int, *, scope: int | None = None) -> Sequence[EntryRow]:
+        first, last = (LOWEST, HIGHEST) if scope is None else (scope, scope)
+        rows = await self._read({"uid": uid, "first": first, "last": last}, statements.entries)
+        return sorted(map(EntryRow._make, rows))
+
+    async def read_threads(
+        self, *, graph: str | None, status: str | None, limit: int, after: tuple[int, str] | None
+    ) -> tuple[int, Sequence[ThreadRow]]:
+        lapsed = status == "stalled" if status in ("running", "stalled") else None
+        filters = _given(graph=graph, status="running" if lapsed else status)
+        rows = await self._read(pages.page_values(limit, after, **filters), pages.threads, tuple(filters), lapsed)
+        return rows[0][0], sorted(map(ThreadRow._make, _listed(rows)), key=attrgetter("created_at", "thread_id"))
+
+    async def read_due(
+        self, graph: str, *, version: int, limit: int, after: tuple[int, str] | None
+    ) -> tuple[int, Sequence[ThreadRow]]:
+        rows = await self._read(pages.page_values(limit, after, graph=graph, version=version), pages.due)
+        return rows[0][0], sorted(map(ThreadRow._make, _listed(rows)), key=attrgetter("due_at", "thread_id"))
+
+    async def read_pauses(
+        self, *, graph: str | None, node: str | None, thread_id: str | None, limit: int, after: tuple[int, str] | None
+    ) -> Sequence[PauseRow]:
+        filters = _given(graph=graph, node=node, thread_id=thread_id)
+        rows = await self._read(pages.page_values(limit, after, **filters), pages.pauses, tuple(filters))
+        return sorted(map(PauseRow._make, _listed(rows)), key=attrgetter("created_at", "token"))
+
+    async def count_checkpoints(self, uid: int, *, before: int) -> int:
+        [(count,)] = await self._read({"uid": uid, "before": before}, statements.checkpoint_count)
+        return int(count)
+
+    async def write_transition(self, transition: Transition) -> bool:
+        driver = self._drivers.current() or await self._driver()
+        try:
+            return await driver.transition(transition, self._lease_duration())
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database) from None
+
+    async def write_append(
+        self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None
+    ) -> bool:
+        driver = self._drivers.current() or await self._driver()
+        try:
+            return await driver.append(uid, lease, entries, (checkpoint,) if checkpoint else ())
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database) from None
+
+    async def write_renewal(self, uid: int, lease: str) -> bool:
+        values = {"holder": uid, "held": lease, "duration": self._lease_duration()}
+        return bool(await self._write(values, statements.renewal, urgent=True))
+
+    async def write_snapshot(self, uid: int, seq: int, state: str) -> None:
+        await self._write({"owner": uid, "chosen": seq, "whole": state}, statements.snapshot)
+
+    async def drop_checkpoints(self, uid: int, *, before: int, limit: int) -> int:
+        return await self._write({"uid": uid, "before": before, "limit": limit}, statements.checkpoint_removal)
+
+    async def drop_entries(self, uid: int, *, before: int, limit: int) -> int:
+        return await self._write({"uid": uid, "before": before, "limit": limit}, statements.entry_removal)
+
+    async def drop_thread(self, uid: int, *, revision: int | None = None) -> bool:
+        driver = await self._driver()
+        try:
+            return await driver.drop_thread(uid, revision)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database) from None
+
+    def _lease_duration(self) -> int:
+        return round(self.lease * 1e6)
+
+    async def _read(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
+        driver = self._drivers.current() or await self._driver()
+        try:
+            return await driver.read(self._sql.get(build, *shape), values)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database) from None
+
+    async def _write(self, values: Values, build: Callable[..., ClauseElement], *, urgent: bool = False) -> int:
+        driver = await self._driver()
+        try:
+            return await driver.write(self._sql.get(build), values, urgent=urgent)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database) from None
+
+    async def _driver(self) -> Driver:
+        try:
+            return self._drivers.current() or await self._drivers.open(self._connect)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database, first_use=not self._has_opened) from None
+
+    async def _connect(self) -> Driver:
+        if not self._has_opened:
+            await ensure_schema(self._database, migrate=self._migrate)
+        self._database.check_file(must_exist=True)
+        kind = SQLiteDriver if self._database.dialect == "sqlite" else PostgresDriver
+        driver = kind(self._database, self._sql, self.lease)
+        try:
+            await driver.open()
+        except BaseException:
+            await driver.close()
+            raise
+        self._has_opened = True
+        return driver
+
+
+def _given(**filters: str | None) -> dict[str, str]:
+    return {name: value for name, value in filters.items() if value is not None}
+
+
+def _listed(rows: Rows) -> Rows:
+    return [row[1:] for row in rows if row[1] is not None]
+
+
+def _checkpoint(row: Sequence[Any]) -> CheckpointRow:
+    seq, parent, scope, superstep, version, is_snapshot, state, tasks, last_entry, at = row
+    return CheckpointRow(seq, parent, scope, superstep, version, bool(is_snapshot), state, tasks, last_entry, at)

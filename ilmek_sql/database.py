@@ -1,0 +1,105 @@
+"""Which database a checkpointer uses, and how to open a connection to it."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, QueuePool
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.util import greenlet_spawn
+
+from ilmek.errors import ArgumentError, StorageError
+from ilmek_sql.urls import Address, parse_url, sqlite_path
+
+T = TypeVar("T")
+
+_DEFAULT_CONNECTIONS = 5
+_MAX_IDENTIFIER_BYTES = 63
+
+
+class Database:
+    """Opens connections as the engine would, but outside its pool, so that the application cannot starve a lease."""
+
+    def __init__(self, source: str | URL | AsyncEngine, schema: str | None) -> None:
+        self.given_engine = source if isinstance(source, AsyncEngine) else None
+        self._address = _address_of(source)
+        self.dialect = self._address.url.get_backend_name()
+        self.label = self._address.label
+        self.schema = _checked_schema(schema, self.dialect)
+        given = self.given_engine
+        self._template = given if given and given.driver in ("asyncpg", "aiosqlite") else self.create_engine()
+        size = given.pool.size() if given and isinstance(given.pool, QueuePool) else 0
+        self.max_connections = size or _DEFAULT_CONNECTIONS
+
+    def __str__(self) -> str:
+        return f"the SQLite file {self.label}" if self.dialect == "sqlite" else f"PostgreSQL at {self.label}"
+
+    def hide_passwords(self, text: str) -> str:
+        for password in self._address.passwords:
+            text = text.replace(password, "***")
+        return text
+
+    def create_engine(self) -> AsyncEngine:
+        try:
+            return create_async_engine(self._address.url, connect_args=self._address.connect_args, hide_parameters=True)
+        except ValueError as error:
+            raise StorageError(f"an option in the URL of {self} is wrong: {error}") from None
+
+    def is_missing_file(self) -> bool:
+        return self.dialect == "sqlite" and not os.path.exists(self.label)
+
+    def check_file(self, *, must_exist: bool) -> None:
+        """SQLite says only "unable to open database file", and creates a file that is missing."""
+        if self.dialect != "sqlite":
+            return
+        if os.path.isdir(self.label):
+            raise StorageError(f"{self.label} is a directory; name a file in it, such as threads.db")
+        if not os.path.isdir(directory := os.path.dirname(self.label)):
+            raise StorageError(f"cannot open {self}: the directory {directory} does not exist; create it first")
+        if must_exist and self.is_missing_file():
+            raise StorageError(f"{self} does not exist; check the path, or create it with `ilmek db upgrade`")
+
+    async def connect(self) -> Any:
+        """A new asyncpg or aiosqlite connection, which the caller closes."""
+        pooled = await greenlet_spawn(self._template.pool.recreate().connect)
+        connection = pooled.driver_connection
+        pooled.detach()
+        return connection
+
+    async def run_sync(self, work: Callable[[Connection], T]) -> T:
+        """Call `work` with a new SQLAlchemy connection, and close it."""
+
+        def connected() -> T:
+            pool = self._template.pool.recreate()
+            try:
+                with Connection(self._template.sync_engine, pool.connect()) as connection:
+                    return work(connection.execution_options(schema_translate_map=None))
+            finally:
+                pool.dispose()
+
+        return await greenlet_spawn(connected)
+
+
+def _address_of(source: object) -> Address:
+    if isinstance(source, AsyncEngine):
+        if source.name == "sqlite":
+            return Address(source.url, {}, sqlite_path(source.url))
+        source = source.url
+    if isinstance(source, URL):
+        source = source.render_as_string(hide_password=False)
+    if not isinstance(source, str):
+        raise ArgumentError(
+            f"SQLCheckpointer takes a URL such as sqlite:///threads.db, or an engine from create_async_engine, "
+            f"not {type(source).__name__}"
+        )
+    return parse_url(source)
+
+
+def _checked_schema(schema: object, dialect: str) -> str | None:
+    if schema is None:
+        return None
+    if not (isinstance(schema, str) and schema.isprintable() and 0 < len(schema.encode()) <= _MAX_IDENTIFIER_BYTES):
+        raise ArgumentError(f"schema must be a printable name of 1 to {_MAX_IDENTIFIER_BYTES} bytes")
+    if dialect == "sqlite":
+        raise ArgumentError("SQLite has no schemas; leave schema out, and use another file to keep threads apart")
+    return schema

@@ -1,0 +1,79 @@
+"""SQLite's writes, run inside the writer's transaction. One that is refused has changed nothing by then."""
+
+import sqlite3
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.sqlite import insert
+
+from ilmek.storage.rows import CheckpointRow, EntryRow, Transition
+from ilmek_sql import statements
+from ilmek_sql.driver import thread_values
+from ilmek_sql.statements import Statement, Statements, Values, number, text
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def execute(connection: sqlite3.Connection, statement: Statement, values: Values) -> sqlite3.Cursor:
+    values["now"] = now()
+    return connection.execute(statement.sql, statement.arguments(values))
+
+
+class Writes:
+    def __init__(self, connection: sqlite3.Connection, sql: Statements) -> None:
+        self._connection = connection
+        self._sql = sql
+
+    def append(self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoints: Sequence[CheckpointRow]) -> bool:
+        if not execute(self._connection, self._sql.get(statements.fence), {"uid": uid, "held": lease}).fetchall():
+            return False
+        self._add("journal", uid, entries)
+        self._add("checkpoints", uid, checkpoints)
+        return True
+
+    def transition(self, transition: Transition, duration: int) -> bool:
+        row = transition.thread
+        gate = self._sql.get(_creation if row.revision == 1 else statements.next_revision)
+        if not execute(self._connection, gate, thread_values(row, duration)).rowcount:
+            return False
+        self._add("journal", row.uid, transition.entries)
+        self._add("checkpoints", row.uid, transition.checkpoints)
+        if transition.request_id is not None:
+            self._add("requests", row.uid, [(transition.request_id,)])
+        if transition.closed:
+            self._connection.executemany(self._sql.get(_closing).sql, [(token,) for token in transition.closed])
+        if transition.opened:
+            self._connection.executemany(self._sql.get(_opening).sql, transition.opened)
+        return True
+
+    def drop_thread(self, uid: int, revision: int | None) -> bool:
+        values = {"uid": uid, "revision": revision}
+        counts = [execute(self._connection, self._sql.get(_removal, part), values).rowcount for part in range(1, 6)]
+        return counts[-1] > 0
+
+    def _add(self, table: str, uid: int, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self._connection.executemany(self._sql.get(_addition, table).sql, [(uid, *row) for row in rows])
+
+
+def _creation(sql: Statements) -> sa.ClauseElement:
+    return insert(sql.tables.threads).values(statements.new_thread_values(sql)).on_conflict_do_nothing()
+
+
+def _addition(sql: Statements, table: str) -> sa.ClauseElement:
+    return insert(getattr(sql.tables, table)).on_conflict_do_nothing()
+
+
+def _opening(sql: Statements) -> sa.ClauseElement:
+    return insert(sql.tables.pauses).prefix_with("OR REPLACE")
+
+
+def _closing(sql: Statements) -> sa.ClauseElement:
+    return sql.tables.pauses.delete().where(sql.tables.pauses.c.token == text("token"))
+
+
+def _removal(sql: Statements, part: int) -> sa.ClauseElement:
+    return statements.thread_removal(sql, number("uid"), number("revision"))[part]

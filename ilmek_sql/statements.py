@@ -1,0 +1,213 @@
+"""The statements that both databases share: SQLAlchemy Core, compiled once, to be run on the driver's connection."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
+from sqlalchemy.dialects.sqlite.aiosqlite import SQLiteDialect_aiosqlite
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from ilmek.storage.rows import CheckpointRow, EntryRow
+from ilmek_sql.tables import tables_in
+
+Expression: TypeAlias = sa.ColumnElement[Any]
+Values: TypeAlias = dict[str, Any]
+
+ONE: Expression = sa.literal_column("1")
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+# Leaving these out of an update spares SQLite the indexes that hold nothing else.
+_FIXED_AT_CREATION = ("thread_id", "uid", "graph", "created_at")
+
+
+def number(name: str) -> Expression:
+    return sa.bindparam(name, None, sa.BigInteger)
+
+
+def text(name: str) -> Expression:
+    return sa.bindparam(name, None, sa.Text)
+
+
+def parameter(name: str, column: Expression) -> Expression:
+    return text(name) if isinstance(column.type, sa.Text) else sa.bindparam(name, None, column.type)
+
+
+class Statement:
+    """SQL for one driver, with the order in which it takes its named values."""
+
+    def __init__(self, clause: sa.ClauseElement, dialect: sa.Dialect) -> None:
+        compiled = clause.compile(dialect=dialect)
+        assert isinstance(compiled, SQLCompiler)
+        self.sql = compiled.string
+        self._defaults = [(name, compiled.binds[name].value) for name in compiled.positiontup or ()]
+
+    def arguments(self, values: Mapping[str, Any]) -> list[Any]:
+        return [values.get(name, default) for name, default in self._defaults]
+
+
+class Statements:
+    """Builds clauses over one schema's tables, and keeps each compiled."""
+
+    def __init__(self, dialect: str, schema: str | None) -> None:
+        self.tables = tables_in(schema)
+        self._compiled: dict[Hashable, Statement] = {}
+        self.dialect: sa.Dialect
+        self.now: Expression
+        if dialect == "sqlite":
+            # SQLite's own clock counts milliseconds, and is this machine's anyway.
+            self.dialect, self.now = SQLiteDialect_aiosqlite(paramstyle="qmark"), number("now")
+        else:
+            self.dialect = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+            self.now = sa.literal_column("(date_part('epoch', statement_timestamp()) * 1e6)::bigint", sa.BigInteger)
+
+    def get(self, build: Callable[..., sa.ClauseElement], *shape: Hashable) -> Statement:
+        """The statement that `build(self, *shape)` gives."""
+        if (statement := self._compiled.get((build, shape))) is None:
+            statement = self._compiled[build, shape] = Statement(build(self, *shape), self.dialect)
+        return statement
+
+
+def thread(sql: Statements) -> sa.ClauseElement:
+    threads = sql.tables.threads
+    return with_time(sql, sa.select(threads).where(threads.c.thread_id == text("thread_id")).subquery())
+
+
+def with_time(sql: Statements, rows: sa.FromClause) -> sa.ClauseElement:
+    """The time before each row, or before one row of nulls."""
+    return sa.select(sql.now, rows).select_from(sa.select(ONE).subquery().outerjoin(rows, sa.true()))
+
+
+def state(sql: Statements, at_head: bool) -> sa.ClauseElement:
+    """A thread's row, checkpoints and entries in one result, and so as of one instant. Each kind has its columns."""
+    tables = sql.tables
+    threads, checkpoints, journal, requests = tables.threads, tables.checkpoints, tables.journal, tables.requests
+    found = sa.select(threads).where(threads.c.thread_id == text("thread_id")).cte("found")
+    uid = sa.select(found.c.uid).scalar_subquery()
+    wanted = sa.select(checkpoints.c.seq, checkpoints.c.scope).where(checkpoints.c.uid == uid)
+    if at_head:
+        last = wanted.order_by(checkpoints.c.seq.desc()).limit(ONE).cte("wanted")
+    else:
+        last = wanted.where(checkpoints.c.seq == number("at")).cte("wanted")
+    seq, scope = sa.select(last.c.seq).scalar_subquery(), sa.select(last.c.scope).scalar_subquery()
+    first = sa.case((seq == number("known"), seq), else_=_snapshot_at_or_before(sql, uid, seq))
+    seen = sa.exists().where(requests.c.uid == uid, requests.c.request_id == text("request_id"))
+    parts = [
+        [sql.now, seen, *found.c],
+        _columns(checkpoints, CheckpointRow._fields),
+        _columns(journal, EntryRow._fields),
+    ]
+
+    def only(part: Sequence[Expression]) -> list[Expression]:
+        return [c if each is part else sa.cast(sa.null(), _plain(c)) for each in parts for c in each]
+
+    return sa.union_all(
+        sa.select(*only(parts[0])).select_from(sa.select(ONE).subquery().outerjoin(found, sa.true())),
+        sa.select(*only(parts[1])).where(checkpoints.c.uid == uid, checkpoints.c.seq.between(first, seq)),
+        sa.select(*only(parts[2])).where(journal.c.uid == uid, journal.c.scope == scope),
+    )
+
+
+def history(sql: Statements) -> sa.ClauseElement:
+    checkpoints = sql.tables.checkpoints
+    oldest = sa.select(sa.func.min(_newest_before(sql).subquery().c.seq)).scalar_subquery()
+    return sa.select(*_columns(checkpoints, CheckpointRow._fields)).where(
+        checkpoints.c.uid == number("uid"),
+        checkpoints.c.seq >= _snapshot_at_or_before(sql, number("uid"), oldest),
+        checkpoints.c.seq < number("before"),
+    )
+
+
+def entries(sql: Statements) -> sa.ClauseElement:
+    journal = sql.tables.journal
+    in_scopes = journal.c.scope.between(number("first"), number("last"))
+    return sa.select(*_columns(journal, EntryRow._fields)).where(journal.c.uid == number("uid"), in_scopes)
+
+
+def checkpoint_count(sql: Statements) -> sa.ClauseElement:
+    checkpoints = sql.tables.checkpoints
+    return sa.select(sa.func.count()).where(checkpoints.c.uid == number("uid"), checkpoints.c.seq < number("before"))
+
+
+def fence(sql: Statements) -> sa.Select[Any]:
+    threads = sql.tables.threads
+    return sa.select(threads.c.uid).where(threads.c.uid == number("uid"), threads.c.lease == text("held"))
+
+
+def renewal(sql: Statements) -> sa.Update:
+    threads = sql.tables.threads
+    held = threads.update().where(threads.c.uid == number("holder"), threads.c.lease == text("held"))
+    return held.values(due_at=sql.now + number("duration"))
+
+
+def new_thread_values(sql: Statements) -> dict[str, Expression]:
+    values = {column.name: parameter(f"threads_{column.name}", column) for column in sql.tables.threads.c}
+    values["due_at"] = sa.case((values["lease"].is_(None), values["due_at"]), else_=sql.now + number("duration"))
+    return values
+
+
+def next_revision(sql: Statements) -> sa.Update:
+    threads, values = sql.tables.threads, new_thread_values(sql)
+    values["due_at"] = sa.case((threads.c.lease == values["lease"], threads.c.due_at), else_=values["due_at"])
+    one_behind = threads.update().where(threads.c.uid == values["uid"], threads.c.revision == values["revision"] - ONE)
+    return one_behind.values({name: value for name, value in values.items() if name not in _FIXED_AT_CREATION})
+
+
+def snapshot(sql: Statements) -> sa.ClauseElement:
+    checkpoints = sql.tables.checkpoints
+    chosen = checkpoints.update().where(checkpoints.c.uid == number("owner"), checkpoints.c.seq == number("chosen"))
+    return chosen.values(is_snapshot=sa.true(), parent=sa.null(), state=text("whole"))
+
+
+def checkpoint_removal(sql: Statements) -> sa.ClauseElement:
+    checkpoints = sql.tables.checkpoints
+    oldest = sa.select(sa.func.min(_newest_before(sql).subquery().c.seq)).scalar_subquery()
+    return checkpoints.delete().where(
+        checkpoints.c.uid == number("uid"), checkpoints.c.seq >= oldest, checkpoints.c.seq < number("before")
+    )
+
+
+def entry_removal(sql: Statements) -> sa.ClauseElement:
+    journal, other = sql.tables.journal, sql.tables.journal.alias()
+    address = "rowid" if sql.dialect.name == "sqlite" else "ctid"
+    batch: sa.Select[Any] = sa.select(sa.literal_column(address)).select_from(other)
+    batch = batch.where(other.c.uid == number("uid"), other.c.scope < number("before")).limit(number("limit"))
+    if sql.dialect.name == "sqlite":
+        return journal.delete().where(sa.literal_column(address).in_(batch))
+    return journal.delete().where(sa.literal_column(address) == sa.any_(sa.func.array(batch.scalar_subquery())))
+
+
+def thread_removal(sql: Statements, uid: Expression, revision: Expression) -> list[sa.ClauseElement]:
+    """To run in order in one transaction: lock the row, empty the other tables, delete the row."""
+    tables = sql.tables
+    threads = tables.threads
+    chosen = sa.and_(threads.c.uid == uid, threads.c.revision == sa.func.coalesce(revision, threads.c.revision))
+    owner = sa.select(threads.c.uid).where(chosen)
+    thread_id = sa.select(threads.c.thread_id).where(chosen).scalar_subquery()
+    owned = (tables.checkpoints, tables.journal, tables.requests)
+    return [
+        owner.with_for_update(),
+        *(table.delete().where(table.c.uid == owner.scalar_subquery()) for table in owned),
+        tables.pauses.delete().where(tables.pauses.c.thread_id == thread_id),
+        threads.delete().where(chosen),
+    ]
+
+
+def _columns(table: sa.Table, names: Sequence[str]) -> list[Expression]:
+    return [table.c[name] for name in names]
+
+
+def _plain(column: Expression) -> sa.types.TypeEngine[Any]:
+    return sa.Text() if isinstance(column.type, sa.Text) else column.type
+
+
+def _newest_before(sql: Statements) -> sa.Select[Any]:
+    other = sql.tables.checkpoints.alias()
+    below = sa.select(other.c.seq).where(other.c.uid == number("uid"), other.c.seq < number("before"))
+    return below.order_by(other.c.seq.desc()).limit(number("limit"))
+
+
+def _snapshot_at_or_before(sql: Statements, uid: Expression, seq: Expression) -> Expression:
+    other = sql.tables.checkpoints.alias()
+    snapshots = sa.select(other.c.seq).where(other.c.uid == uid, other.c.seq <= seq, other.c.is_snapshot)
+    nearest = snapshots.order_by(other.c.seq.desc()).limit(ONE).scalar_subquery()
+    return sa.func.coalesce(nearest, sa.literal_column("0"))

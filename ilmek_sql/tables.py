@@ -1,0 +1,119 @@
+"""The tables as the latest migration leaves them. Their columns follow the order of the port's rows."""
+
+from functools import cache
+
+import sqlalchemy as sa
+
+VERSION_TABLE = "ilmek_alembic_version"
+
+# Pages are ordered by code point on every backend, whatever the database's locale.
+_NAME = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+# Only a key spelt INTEGER is SQLite's row id, which needs no index of its own.
+_ROW_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+class Tables:
+    """No foreign keys: every write goes through its thread's row, which already keeps orphans out."""
+
+    def __init__(self, schema: str | None) -> None:
+        self.metadata = sa.MetaData(schema=schema)
+        self.threads = _threads(self.metadata)
+        self.checkpoints = _checkpoints(self.metadata)
+        self.journal = _journal(self.metadata)
+        self.pauses = _pauses(self.metadata)
+        self.requests = _requests(self.metadata)
+
+
+@cache
+def tables_in(schema: str | None) -> Tables:
+    return Tables(schema)
+
+
+def _threads(metadata: sa.MetaData) -> sa.Table:
+    is_due = sa.text("due_at IS NOT NULL")
+    return sa.Table(
+        "ilmek_threads",
+        metadata,
+        sa.Column("thread_id", _NAME, nullable=False),
+        sa.Column("uid", _ROW_ID, primary_key=True, autoincrement=False),
+        sa.Column("graph", _NAME, nullable=False),
+        sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("status", _NAME, nullable=False),
+        sa.Column("revision", sa.BigInteger, nullable=False),
+        sa.Column("lease", sa.Text),
+        sa.Column("due_at", sa.BigInteger),
+        sa.Column("error", sa.Text),
+        sa.Column("request_id", sa.Text),
+        sa.Column("crashes", sa.BigInteger, nullable=False),
+        sa.Column("progress", sa.Text, nullable=False),
+        sa.Column("stamps", sa.Text, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("updated_at", sa.BigInteger, nullable=False),
+        sa.Index("ilmek_threads_by_id", "thread_id", unique=True),
+        sa.Index("ilmek_threads_by_age", "created_at", "thread_id"),
+        sa.Index("ilmek_threads_by_graph", "graph", "created_at", "thread_id"),
+        sa.Index("ilmek_threads_by_status", "status", "created_at", "thread_id"),
+        sa.Index("ilmek_threads_by_graph_status", "graph", "status", "created_at", "thread_id"),
+        sa.Index("ilmek_threads_due", "graph", "due_at", "thread_id", postgresql_where=is_due, sqlite_where=is_due),
+    )
+
+
+def _checkpoints(metadata: sa.MetaData) -> sa.Table:
+    return sa.Table(
+        "ilmek_checkpoints",
+        metadata,
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("seq", sa.BigInteger, primary_key=True),
+        sa.Column("parent", sa.BigInteger),
+        sa.Column("scope", sa.BigInteger, nullable=False),
+        sa.Column("superstep", sa.BigInteger, nullable=False),
+        sa.Column("version", sa.BigInteger, nullable=False),
+        sa.Column("is_snapshot", sa.Boolean, nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("tasks", sa.Text, nullable=False),
+        sa.Column("last_entry", sa.BigInteger),
+        sa.Column("at", sa.BigInteger, nullable=False),
+    )
+
+
+def _journal(metadata: sa.MetaData) -> sa.Table:
+    return sa.Table(
+        "ilmek_journal",
+        metadata,
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("scope", sa.BigInteger, primary_key=True),
+        sa.Column("seq", sa.BigInteger, primary_key=True),
+        sa.Column("task", sa.Text, nullable=False),
+        sa.Column("key", sa.Text, nullable=False),
+        sa.Column("kind", sa.Text, nullable=False),
+        sa.Column("value", sa.Text, nullable=False),
+        sa.Column("at", sa.BigInteger, nullable=False),
+    )
+
+
+def _pauses(metadata: sa.MetaData) -> sa.Table:
+    return sa.Table(
+        "ilmek_pauses",
+        metadata,
+        sa.Column("token", _NAME, primary_key=True),
+        sa.Column("thread_id", _NAME, nullable=False),
+        sa.Column("graph", _NAME, nullable=False),
+        sa.Column("node", _NAME, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("deadline", sa.BigInteger),
+        sa.Column("document", sa.Text, nullable=False),
+        sa.Index("ilmek_pauses_by_age", "created_at", "token"),
+        sa.Index("ilmek_pauses_by_thread", "thread_id", "created_at", "token"),
+        sa.Index("ilmek_pauses_by_graph", "graph", "created_at", "token"),
+        sa.Index("ilmek_pauses_by_node", "node", "created_at", "token"),
+        sa.Index("ilmek_pauses_by_graph_node", "graph", "node", "created_at", "token"),
+    )
+
+
+def _requests(metadata: sa.MetaData) -> sa.Table:
+    return sa.Table(
+        "ilmek_requests",
+        metadata,
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("request_id", _NAME, primary_key=True),
+    )

@@ -1,0 +1,5 @@
+from ilmek.testing import CheckpointerSuite
+
+
+class TestEveryBackend(CheckpointerSuite):
+    pass
