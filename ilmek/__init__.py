@@ -1,0 +1,95 @@
+"""Agent and approval workflows that survive pauses, crashes and deploys."""
+
+from ilmek import events
+from ilmek.errors import (
+    ArgumentError,
+    GraphError,
+    IlmekError,
+    IncompatibleThreadError,
+    InterruptTimeout,
+    InvalidAnswerError,
+    InvalidUpdateError,
+    LeaseLostError,
+    LimitError,
+    NondeterminismError,
+    RecursionLimitError,
+    ResumeError,
+    SerializationError,
+    StateMutationError,
+    StepError,
+    StorageError,
+    ThreadBusyError,
+    ThreadStateError,
+)
+from ilmek.graphs.builder import GraphBuilder, graph
+from ilmek.graphs.compiled import Graph
+from ilmek.graphs.control import END, START, Command, Retry, Send
+from ilmek.results import Result, Snapshot, Thread
+from ilmek.runtime.context import Context
+from ilmek.runtime.options import RunOptions
+from ilmek.runtime.runs import Run, recover, resume, resume_keyed, run
+from ilmek.runtime.steps import idempotency_key
+from ilmek.runtime.threads import get_thread, history, update_state
+from ilmek.runtime.worker import Worker
+from ilmek.state import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Reduce, Update
+from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo
+from ilmek.storage.memory import InMemoryCheckpointer
+
+__all__ = [
+    "ABSENT",
+    "END",
+    "START",
+    "Append",
+    "ArgumentError",
+    "Checkpointer",
+    "Command",
+    "Context",
+    "Graph",
+    "GraphBuilder",
+    "GraphError",
+    "IlmekError",
+    "InMemoryCheckpointer",
+    "IncompatibleThreadError",
+    "InterruptTimeout",
+    "InvalidAnswerError",
+    "InvalidUpdateError",
+    "JournalEntry",
+    "LastWrite",
+    "LeaseLostError",
+    "LimitError",
+    "Lossy",
+    "Merge",
+    "NondeterminismError",
+    "Overwrite",
+    "Pending",
+    "RecursionLimitError",
+    "Reduce",
+    "Result",
+    "ResumeError",
+    "Retry",
+    "Run",
+    "RunOptions",
+    "Send",
+    "SerializationError",
+    "Snapshot",
+    "StateMutationError",
+    "StepError",
+    "StorageError",
+    "Thread",
+    "ThreadBusyError",
+    "ThreadInfo",
+    "ThreadStateError",
+    "Update",
+    "Worker",
+    "events",
+    "get_thread",
+    "graph",
+    "history",
+    "idempotency_key",
+    "recover",
+    "resume",
+    "resume_keyed",
+    "run",
+    "update_state",
+]

@@ -58,6 +58,11 @@ class Wait(NamedTuple):
     def load(cls, text: str) -> "Wait":
         return cls(**from_json(text))
 
+    def opened(self, token: str, now: int) -> "Wait":
+        """A new asking, with the whole time to answer."""
+        deadline = None if self.deadline is None else now + self.deadline - self.created_at
+        return self._replace(token=token, created_at=now, deadline=deadline)
+
     def is_due(self, now: int) -> bool:
         return self.deadline is not None and self.deadline <= now
 

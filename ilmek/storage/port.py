@@ -8,7 +8,7 @@ from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, Thread
 
 
 class TransientStorageError(StorageError):
-    """Raised by a backend when trying again may help: a lost connection, a locked file. The write may have committed."""
+    """A backend's word that trying again may help: a lost connection, a locked file. The write may have committed."""
 
 
 class Port(ABC):

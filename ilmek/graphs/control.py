@@ -32,7 +32,7 @@ Route = str | Send | Sequence[str | Send]
 
 @dataclass(frozen=True, slots=True)
 class Command(Generic[S_co]):
-    """A node's result that also routes. `goto` replaces the node's edges; `None` keeps them and `[]` ends the branch."""
+    """A node's result that also routes. `goto` replaces the node's edges; `None` keeps them, `[]` ends the branch."""
 
     update: Any = None
     goto: Route | None = None

@@ -10,8 +10,8 @@ from pydantic_core import to_json
 
 from ilmek.arguments import MAX_TASKS
 from ilmek.errors import GraphError, LimitError
-from ilmek.graph.compiled import Edge, Graph, Router
-from ilmek.graph.control import END, START, Send
+from ilmek.graphs.compiled import Edge, Graph, Router
+from ilmek.graphs.control import END, START, Send
 from ilmek.state import Values, WrongTypeError
 
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from ilmek.graph.control import Retry, Route
+from ilmek.graphs.control import Retry, Route
 from ilmek.state import Codec, Schema, input_codec
 
 S = TypeVar("S", bound=BaseModel)

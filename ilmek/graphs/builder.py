@@ -8,9 +8,9 @@ from typing import Any, Generic, Self
 
 from ilmek.arguments import checked_count, checked_name, checked_seconds
 from ilmek.errors import GraphError
-from ilmek.graph.compiled import Edge, Graph, Node, Router, S, Upgrade
-from ilmek.graph.control import END, START, Retry, Route
-from ilmek.graph.routing import unknown_node
+from ilmek.graphs.compiled import Edge, Graph, Node, Router, S, Upgrade
+from ilmek.graphs.control import END, START, Retry, Route
+from ilmek.graphs.routing import unknown_node
 from ilmek.state import Schema
 
 

@@ -1,0 +1,141 @@
+"""The events of a streamed run. More types may be added, so ignore those that you do not know."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from ilmek.results import Result
+from ilmek.storage.listings import Pending, Status
+
+__all__ = [
+    "Checkpoint",
+    "Custom",
+    "Event",
+    "Interrupt",
+    "NodeEnd",
+    "NodeError",
+    "NodeRetry",
+    "NodeStart",
+    "RunEnd",
+    "RunStart",
+    "State",
+    "SuperstepStart",
+    "Token",
+]
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64")
+
+    run_id: str
+    thread_id: str
+    ns: tuple[str, ...]  # the `ctx.call`s that lead to the graph this came from; empty at the root
+    seq: int  # from 1, with no gaps before filtering
+
+
+class _NodeEvent(_Event):
+    node: str
+    task: str  # `node`, or `node#n` for a send
+
+
+class RunStart(_Event):
+    """The call was accepted, and its input or answers are committed."""
+
+    type: Literal["run_start"] = "run_start"
+
+
+class SuperstepStart(_Event):
+    """A superstep begins or continues. `nodes` has the node of each task that will run."""
+
+    type: Literal["superstep_start"] = "superstep_start"
+    superstep: int
+    nodes: list[str]
+
+
+class NodeStart(_NodeEvent):
+    """A task begins, or begins its replay."""
+
+    type: Literal["node_start"] = "node_start"
+
+
+class Custom(_NodeEvent):
+    """The JSON form of what a node gave to `ctx.emit`."""
+
+    type: Literal["custom"] = "custom"
+    payload: Any
+
+
+class Token(_NodeEvent):
+    """What a node gave to `ctx.emit_token`."""
+
+    type: Literal["token"] = "token"
+    text: str
+
+
+class NodeRetry(_NodeEvent):
+    """Attempt number `attempt`, from 1, failed; the next follows in `delay` seconds."""
+
+    type: Literal["node_retry"] = "node_retry"
+    attempt: int
+    delay: float
+    error: str
+
+
+class NodeEnd(_NodeEvent):
+    """A task returned this update. It is validated, and not yet committed."""
+
+    type: Literal["node_end"] = "node_end"
+    update: dict[str, Any]
+
+
+class NodeError(_NodeEvent):
+    """A task failed for good."""
+
+    type: Literal["node_error"] = "node_error"
+    error: str
+
+
+class State(_Event):
+    """The state after a superstep, once it is committed."""
+
+    type: Literal["state"] = "state"
+    state: Any
+
+
+class Checkpoint(_Event):
+    """A superstep or a pause was committed."""
+
+    type: Literal["checkpoint"] = "checkpoint"
+    checkpoint_id: str
+
+
+class Interrupt(_Event):
+    """The run ends with these pauses open."""
+
+    type: Literal["interrupt"] = "interrupt"
+    pending: list[Pending]
+
+
+class RunEnd(_Event):
+    """The last event. `result` is `None` if the run lost its lease or its database."""
+
+    type: Literal["run_end"] = "run_end"
+    status: Status
+    result: Result[Any] | None
+
+
+Event = (
+    RunStart
+    | SuperstepStart
+    | NodeStart
+    | Custom
+    | Token
+    | NodeRetry
+    | NodeEnd
+    | NodeError
+    | State
+    | Checkpoint
+    | Interrupt
+    | RunEnd
+)
+"""Any event. Comparing `type` narrows it."""

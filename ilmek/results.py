@@ -1,0 +1,48 @@
+"""What the public calls give back. Each `state` is read-only."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from ilmek.storage.listings import Pending, Status
+
+S = TypeVar("S", default=Any)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result(Generic[S]):
+    """How a run left its thread. `state` is as last committed, and `pending` is in task order."""
+
+    status: Status
+    state: S
+    pending: list[Pending]
+    thread_id: str
+    run_id: str
+    checkpoint_id: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Thread(Generic[S]):
+    """A thread as it is now. `next` has the node of each unfinished task, and `error` the cause of a failure."""
+
+    status: Status
+    state: S
+    pending: list[Pending]
+    next: list[str]
+    error: str | None
+    thread_id: str
+    checkpoint_id: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot(Generic[S]):
+    """A thread as it was at one checkpoint. `pending` has the pauses that were open then."""
+
+    checkpoint_id: str
+    parent_id: str | None
+    state: S
+    next: list[str]
+    pending: list[Pending]
+    at: datetime

@@ -1,0 +1,1 @@
+"""Running graphs. Data takes one path: input, validate, commit, plan, tasks, fold, commit."""

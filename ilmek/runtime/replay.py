@@ -1,0 +1,135 @@
+"""One attempt's reading of its task's journal: numbering keys, strict mode, and which failures are kept."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from ilmek.errors import NondeterminismError
+from ilmek.runtime.failures import chain_of, dump_failure, load_failure
+from ilmek.runtime.frames import Site
+from ilmek.storage import journal as kinds
+from ilmek.storage.rows import EntryRow
+
+_NAMES = {
+    **dict.fromkeys(kinds.CALL_KINDS, "a subgraph call"),
+    **dict.fromkeys(kinds.STEP_KINDS, "a step"),
+    **dict.fromkeys(kinds.PAUSE_KINDS, "a pause"),
+    **dict.fromkeys(kinds.TIMER_KINDS, "a sleep"),
+}
+_NO_ENTRIES: dict[str, EntryRow] = {}
+
+
+@dataclass(slots=True)
+class Use:
+    """One use of a key."""
+
+    key: str  # with its number
+    index: int  # among all uses in the attempt
+    entry: EntryRow | None  # as recorded before this attempt
+    failure: Exception | None = None
+    followed_from: int = 0  # the index of the first use that could have seen the failure
+
+
+class Replay:
+    __slots__ = ("_counts", "_ledger", "_site", "_strict", "_unrecorded", "_users", "_uses", "violation")
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._ledger = site.frame.shared.ledger
+        self._strict = site.frame.shared.options.strict
+        self._uses: list[Use] = []
+        self._counts: dict[str, int] = {}
+        self._users: dict[str, asyncio.Task[Any]] = {}
+        self._unrecorded: list[Use] = []  # failures that nothing has followed yet
+        self.violation: NondeterminismError | None = None  # fails the task even if the node catches it
+
+    @property
+    def _entries(self) -> dict[str, EntryRow]:
+        return self._ledger.journal.tasks.get(self._site.path, _NO_ENTRIES)
+
+    def use(self, key: str, expected: frozenset[str], what: str, caller: asyncio.Task[Any]) -> Use:
+        last_user = self._users.get(key, caller)
+        if self._strict and last_user is not caller and not last_user.done():
+            raise self._violate(
+                f'used key "{key}" from two asyncio tasks at once, so its numbering would depend on timing; '
+                'give each its own key, such as f"tool:{call.id}"'
+            )
+        self._users[key] = caller
+        number = self._counts.get(key, 0)
+        self._counts[key] = number + 1
+        key = f"{key}#{number}"
+        entry = self._entries.get(key)
+        if entry is not None and entry.kind not in expected:
+            if self._strict:
+                raise self._violate(
+                    f'recorded "{key}" as {_NAMES[entry.kind]} and now uses it for {what}; use a new key'
+                )
+            entry = None
+        use = Use(key, len(self._uses), entry)
+        self._uses.append(use)
+        return use
+
+    def _violate(self, what: str) -> NondeterminismError:
+        self.violation = NondeterminismError(f'node "{self._site.node.name}" {what}')
+        return self.violation
+
+    def fail(self, use: Use, error: Exception) -> None:
+        use.failure, use.followed_from = error, len(self._uses)
+        self._unrecorded.append(use)
+
+    def fail_again(self, use: Use, entry: EntryRow) -> Exception:
+        use.failure, use.followed_from = load_failure(entry.value), len(self._uses)
+        return use.failure
+
+    def record_failures(self) -> bool:
+        """Stage the failures that the node has moved on from; say whether there were any."""
+        if not self._unrecorded:
+            return False
+        for use in self._unrecorded:
+            if use.failure is not None:
+                self._ledger.record(self._site.path, use.key, kinds.FAILURE, dump_failure(use.failure))
+        self._unrecorded = []
+        return True
+
+    def conclude(self, error: BaseException | None) -> None:
+        """The node returned, or raised `error`."""
+        if not self._uses and not self._entries:
+            return
+        asked = {use.key for use in self._uses} | {kinds.OUTCOME}
+        unasked = [key for key in self._entries if key not in asked]
+        self._forget_failures(chain_of(error) if error else set(), unasked)
+        if error is not None or self.violation:
+            return
+        path, journal = self._site.path, self._ledger.journal
+        if self._strict and (missed := [key for key in unasked if (path, key) not in journal.exempt]):
+            self._violate(
+                f"finished its replay without asking for recorded {', '.join(f'{key!r}' for key in missed[:10])}; "
+                "decide only on the state and on step results, or pass strict=False if the code changed on purpose"
+            )
+            return
+        for key in unasked:
+            if (path, key) in journal.open:
+                self._ledger.record(path, key, kinds.FORGOTTEN)
+
+    def _forget_failures(self, escaped: set[int], unasked: list[str]) -> None:
+        last_kept = max((use.index for use in self._uses if use.failure is None), default=-1)
+        forgotten = []
+        for use in self._uses:
+            if use.failure is not None:
+                # Entries that this attempt did not reach may be the ones that followed a replayed failure.
+                replayed = use.entry is not None and use.entry.kind == kinds.FAILURE
+                if id(use.failure) in escaped or not (last_kept >= use.followed_from or (replayed and unasked)):
+                    forgotten.append(use)
+                    use.failure = None
+        self.record_failures()
+        if not forgotten:
+            return
+        path, entries, ledger = self._site.path, self._entries, self._ledger
+        gone = {use.key for use in forgotten}
+        later = [use.key for use in self._uses[forgotten[0].index :] if use.key not in gone]
+        for key in later + (unasked if any(use.entry for use in forgotten) else []):
+            if key in entries and (path, key) not in ledger.journal.exempt:
+                ledger.record(path, key, kinds.EXEMPT)
+        for use in forgotten:
+            if (entry := entries.get(use.key)) and entry.kind == kinds.FAILURE:
+                ledger.record(path, use.key, kinds.FORGOTTEN)
