@@ -9,7 +9,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from ilmek.state.compare import same
-from ilmek.state.frozen import FrozenDict, FrozenList, freeze, lend
+from ilmek.state.copies import Plan, follow, plan_for
+from ilmek.state.frozen import FrozenDict, FrozenList, freeze
 from ilmek.state.kinds import SCALARS
 
 
@@ -24,16 +25,44 @@ class Delta:
 
 @dataclass(slots=True)
 class Cell:
-    """A decoded, frozen value. Cells are shared, and never changed."""
+    """A decoded, frozen value. Cells are shared, and their value never changes."""
 
     value: Any
     text: str | None  # `None` once a list or dict has grown: joining the text would cost the whole value.
     size: int
     copied: bool  # Whether it has parts that cannot be frozen.
+    plan: Plan | None = None  # How to copy those parts. Worked out at the first read, and handed on as it grows.
 
     def read(self) -> Any:
         """The value for one reader."""
-        return lend(self.value) if self.copied else self.value
+        value = self.value
+        if not self.copied:
+            return value
+        is_container = type(value) in (FrozenList, FrozenDict)
+        items = value if is_container else [value]
+        if self.plan is None:
+            self.plan = plan_for(items)
+        twin = follow(self.plan, items)
+        return type(value)(twin) if is_container else twin[0]
+
+    def grown(self, additions: Sequence["Cell"], size: int) -> "Cell":
+        """This list or dict with the others added, at the cost of one shallow copy."""
+        value = type(self.value)(self.value)
+        plan = None if self.plan is None else self.plan.copy()
+        copied = self.copied
+        for each in additions:
+            copied |= each.copied
+            if type(value) is FrozenList:
+                if plan is not None:
+                    plan |= plan_for(each.value, len(value))
+                list.extend(value, each.value)
+            else:
+                if plan is not None:
+                    for key in each.value:
+                        plan.pop(key, None)
+                    plan |= plan_for(each.value)
+                dict.update(value, each.value)
+        return Cell(value, None, size, copied, plan)
 
 
 def cell_of(text: bytes, decoded: Any) -> Cell:

@@ -4,10 +4,9 @@ import contextlib
 import functools
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, get_origin
 
-from pydantic import Field
-from pydantic.fields import FieldInfo
+import pydantic
 from pydantic_core import from_json, to_json
 
 from ilmek.errors import GraphError
@@ -15,8 +14,8 @@ from ilmek.state import hints
 from ilmek.state.cells import Cell, cell_of
 from ilmek.state.codec import plain_codec
 from ilmek.state.compare import same
+from ilmek.state.copies import thaw
 from ilmek.state.core import Blueprint, Container, ModelParts
-from ilmek.state.frozen import thaw
 from ilmek.state.kinds import SCALARS, is_immutable
 from ilmek.state.limits import check_limits
 from ilmek.state.markers import Append, LastWrite, Merge, Replacement
@@ -25,6 +24,10 @@ from ilmek.state.refusal import Invalid, Refusal, Unstorable
 from ilmek.state.scope import NeedsState
 from ilmek.state.shape import Shape
 
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
+
+_NEEDS: dict[type, type] = {Append: list, Merge: dict}
 _EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
 
 
@@ -51,7 +54,7 @@ class _FieldShape(Shape):
 class _ExcludedShape(_FieldShape):
     """A field that its model keeps out of JSON is kept out of storage too, so it can only hold its default."""
 
-    field: FieldInfo
+    field: "FieldInfo"
 
     def dump(self, value: object) -> bytes:
         if self.field.is_required() or not same(value, self.load(b"null")):
@@ -67,7 +70,7 @@ class _ExcludedShape(_FieldShape):
 class Channel:
     """A field of the state model. Its methods raise a `Refusal`."""
 
-    def __init__(self, name: str, index: int, field: FieldInfo, parts: ModelParts, config: Any, where: str) -> None:
+    def __init__(self, name: str, index: int, field: "FieldInfo", parts: ModelParts, config: Any, where: str) -> None:
         self.name = name
         self.index = index
         self.field = field
@@ -105,7 +108,7 @@ class Channel:
         return container and container._replace(opaque=container.opaque or bool(self.field.exclude))
 
     def _check_container(self, where: str) -> None:
-        needed = {Append: list, Merge: dict}.get(self.reducer.marker)
+        needed = _NEEDS.get(self.reducer.marker)
         if needed is not None and (self.container is None or self.container.kind is not needed):
             annotation = hints.peel(self.field.annotation)[0]
             shown = getattr(get_origin(annotation) or annotation, "__name__", annotation)
@@ -140,7 +143,7 @@ class Channel:
     def _bare_blueprint(self) -> Blueprint | None:
         annotation = hints.peel(self.field.annotation)[0]
         if self.field.discriminator is not None:
-            annotation = Annotated[annotation, Field(discriminator=self.field.discriminator)]
+            annotation = Annotated[annotation, pydantic.Field(discriminator=self.field.discriminator)]
         try:
             return self._parts.other_type(self.name, annotation)
         except Exception:  # The type means nothing to Pydantic without the field's metadata.
@@ -182,7 +185,8 @@ class Channel:
             return self._read_as(value, (*forms[1:], "whole") if forms[-1] == "bare" else forms[1:], replaces, refusal)
 
     def _read_as(self, value: object, forms: tuple[str, ...], replaces: bool, first: Refusal | None) -> Write:
-        for form in forms:
+        # The first try has used up any iterator in the value.
+        for form in forms if check_limits(value) is None else ():
             try:
                 return Write(cell_of(*self.shape(form).encode(value)), form, replaces)
             except Refusal as refusal:

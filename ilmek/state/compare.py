@@ -8,6 +8,7 @@ import typing
 from collections import deque
 from collections.abc import Mapping
 from decimal import Decimal
+from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
@@ -18,7 +19,6 @@ from ilmek.state.kinds import field_names, members
 from ilmek.state.markers import Lossy
 
 _SEQUENCES = (list, tuple, deque)
-_CHANGED = "would come back changed"
 
 
 def same(left: Any, right: Any) -> bool:
@@ -46,9 +46,9 @@ def same(left: Any, right: Any) -> bool:
 
 
 def _same_private(left: Any, right: Any) -> bool:
-    return not isinstance(left, BaseModel) or (left.__pydantic_private__ or None) == (
-        right.__pydantic_private__ or None
-    )
+    if not isinstance(left, BaseModel) or not (left.__pydantic_private__ or right.__pydantic_private__):
+        return True
+    return _same_leaf(left.__pydantic_private__, right.__pydantic_private__)
 
 
 def _same_leaf(left: Any, right: Any) -> bool:
@@ -59,7 +59,7 @@ def _same_leaf(left: Any, right: Any) -> bool:
         return bool(left.as_tuple() == right.as_tuple())
     try:
         return bool(left == right)
-    except (TypeError, ValueError):  # Arrays compare item by item, and have no single answer.
+    except (TypeError, ValueError, RecursionError):  # Arrays have no single answer, and a cycle has none at all.
         return False
 
 
@@ -95,7 +95,9 @@ def difference(written: Any, read: Any, annotations: list[Any], steps: tuple[obj
         return None
     if isinstance(written, set | frozenset) and _candidates(next(iter(written), None), _inside(types, 0)) is None:
         return None
-    return Difference(steps, f"{_name(written)} {_CHANGED}")
+    if hasattr(written, "get_secret_value"):
+        return Difference(steps, f"a {_name(written)} is masked in JSON, so pass secrets in deps")
+    return Difference(steps, f"the {_name(written)} would come back changed")
 
 
 def _record_difference(written: Any, read: Any, names: tuple[str, ...], steps: tuple[object, ...]) -> Difference | None:
@@ -152,7 +154,7 @@ def _candidates(value: object, annotations: list[Any]) -> list[Any] | None:
 
 
 def _may_be(value: object, cls: Any) -> bool:
-    if is_union(cls) or cls is typing.Union or getattr(cls, "__name__", "") == "UnionType":
+    if cls is UnionType:
         return True
     try:
         return isinstance(value, cls)

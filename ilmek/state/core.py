@@ -18,6 +18,7 @@ _RECORDS = ("model", "dataclass", "typed-dict")
 _CHILDREN = (
     *("schema", "items_schema", "keys_schema", "values_schema", "extras_schema", "arguments_schema"),
     *("lax_schema", "strict_schema", "json_schema", "python_schema", "choices", "steps", "fields"),
+    *("computed_fields", "return_schema", "extras_keys_schema", "var_args_schema", "var_kwargs_schema"),
 )
 # Pydantic's default, UTF-8, cannot hold binary data.
 _BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}

@@ -10,15 +10,16 @@ from ilmek.errors import StateMutationError
 from ilmek.state.cells import Cell, Delta, addition, cell_of, record_additions, record_replacement
 from ilmek.state.channel import Channel, Write
 from ilmek.state.compare import same
+from ilmek.state.copies import thaw
 from ilmek.state.core import Container
-from ilmek.state.frozen import FrozenDict, FrozenList, plain_type, thaw
+from ilmek.state.frozen import FrozenDict, FrozenList, plain_type
 from ilmek.state.limits import MAX_BYTES, check_limits, too_large
 from ilmek.state.markers import ABSENT
 from ilmek.state.refusal import Invalid, Refusal, invalid, reasons
 
 # Equal keys of these types have the same JSON, unlike Decimal("1.0") and Decimal("1").
 _ONE_SPELLING = (str, int, UUID, enum.Enum)
-_CONCATENATORS = {
+_CONCATENATORS: dict[type, tuple[object, ...]] = {
     FrozenList: (operator.add, operator.iadd, operator.concat, operator.iconcat),
     FrozenDict: (operator.or_, operator.ior),
 }
@@ -139,27 +140,26 @@ class Folding:
         assert self.cell is not None
         old = self.cell
         size = old.size + sum([each.size - 1 for each in additions])
-        value: Any = type(old.value)(old.value)
-        for each in additions:
-            if type(value) is FrozenList:
-                list.extend(value, each.value)
-            else:
-                size -= self._overwritten_size(value, each.value)
-                dict.update(value, each.value)
+        if type(old.value) is FrozenDict:
+            size -= self._overwritten_size(old.value, additions)
         if size > MAX_BYTES:
             raise too_large()
-        self.cell = Cell(value, None, size, old.copied or any([each.copied for each in additions]))  # noqa: C419
+        self.cell = old.grown(additions, size)
         self.unchecked = True
         if self.added is not None:
             self.added += [each.text for each in additions if each.text]
 
-    def _overwritten_size(self, value: dict[Any, Any], new: dict[Any, Any]) -> int:
-        overwritten = {key: value[key] for key in new if key in value}
-        if not overwritten:
-            return 0
-        if not all(isinstance(key, _ONE_SPELLING) for key in overwritten):
-            self.added = None
-        return len(self.channel.items.dump(overwritten)) - 1
+    def _overwritten_size(self, old: dict[Any, Any], additions: list[Cell]) -> int:
+        size = 0
+        recent: dict[Any, Any] = {}
+        for each in additions:
+            lost = {key: (recent if key in recent else old)[key] for key in each.value if key in recent or key in old}
+            if lost:
+                size += len(self.channel.items.dump(lost)) - 1
+                if not all(isinstance(key, _ONE_SPELLING) for key in lost):
+                    self.added = None
+            recent |= each.value
+        return size
 
     def _check_whole(self) -> None:
         container, cell = self.channel.container, self.cell

@@ -1,13 +1,13 @@
 """Read-only lists, dicts, sets and models, so that every reader can share one decoded value."""
 
-import copy
 import functools
+import inspect
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 from pydantic import BaseModel
 
 from ilmek.errors import StateMutationError
-from ilmek.state.kinds import SCALARS, field_names, is_immutable
+from ilmek.state.kinds import SCALARS, is_immutable
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -66,9 +66,20 @@ class Attributes(FrozenDict):
     owner: type
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if not isinstance(getattr(self.owner, key, None), functools.cached_property):
+        if isinstance(getattr(self.owner, key, None), functools.cached_property):
+            dict.__setitem__(self, key, value)
+        elif not (_in_validator_of(self.owner) and key in self and self[key] == value):
             raise StateMutationError(f"state is read-only: {self.owner.__name__}.{key} cannot be assigned. {_ADVICE}")
-        dict.__setitem__(self, key, value)
+
+
+def _in_validator_of(model: Any) -> bool:
+    """`Order(cart=state.cart)` runs the cart's `after` validators again, and they may assign what is already there."""
+    validators = model.__pydantic_decorators__.model_validators.values()
+    codes = [getattr(validator.func, "__code__", None) for validator in validators]
+    frame = inspect.currentframe() if codes else None
+    while frame is not None and not any(frame.f_code is code for code in codes):
+        frame = frame.f_back
+    return frame is not None
 
 
 PLAIN_TYPES: dict[type, type] = {FrozenList: list, FrozenDict: dict, FrozenSet: set, Attributes: dict}
@@ -136,48 +147,3 @@ def freeze_private(cls: type, private: dict[str, Any] | None) -> Attributes | No
 
 def _frozen_items(mapping: dict[Any, Any], unfrozen: list[object]) -> dict[Any, Any]:
     return {key: item if type(item) in SCALARS else freeze(item, unfrozen) for key, item in mapping.items()}
-
-
-def lend(value: Any) -> Any:
-    """One reader's own version of a frozen value: still read-only, with each part that is not frozen copied."""
-    cls: type = type(value)
-    if cls is FrozenList or cls is FrozenSet or cls is tuple or cls is frozenset:
-        return cls([lend(item) for item in value])
-    if cls is FrozenDict:
-        return FrozenDict({key: lend(item) for key, item in value.items()})
-    if isinstance(value, BaseModel) and type(value.__dict__) is Attributes:
-        extra = value.__pydantic_extra__
-        return assemble(
-            type(value),
-            attributes(cls, {name: lend(item) for name, item in value.__dict__.items()}),
-            value.__pydantic_fields_set__.copy(),
-            None if extra is None else attributes(cls, {name: lend(item) for name, item in extra.items()}),
-            value.__pydantic_private__,
-        )
-    if isinstance(value, tuple) and hasattr(cls, "_make"):
-        return cls._make([lend(item) for item in value])
-    return thaw(value)
-
-
-def thaw(value: Any) -> Any:
-    """An ordinary deep copy of a decoded value, several times faster than `copy.deepcopy` as it can hold no cycle."""
-    cls: type = type(value)
-    if cls is list or cls is FrozenList:
-        return [item if type(item) in SCALARS else thaw(item) for item in value]
-    if cls is dict or cls is FrozenDict:
-        return {key: item if type(item) in SCALARS else thaw(item) for key, item in value.items()}
-    if is_immutable(cls):
-        return value
-    if _is_simple_dataclass(cls):
-        twin: Any = object.__new__(cls)
-        _set(twin, "__dict__", thaw(value.__dict__))
-        return twin
-    return copy.deepcopy(value)
-
-
-@functools.lru_cache(maxsize=2048)
-def _is_simple_dataclass(cls: type) -> bool:
-    """Whether all of an instance is in its `__dict__`."""
-    return field_names(cls) is not None and not any(
-        vars(base).get("__slots__") or "__deepcopy__" in vars(base) or base in (list, dict, set) for base in cls.__mro__
-    )

@@ -6,7 +6,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable
-from types import FunctionType, MethodType, SimpleNamespace, UnionType
+from types import FunctionType, GenericAlias, MethodType, SimpleNamespace, UnionType
 from typing import Annotated, Any, ForwardRef, TypeVar, Union, get_args, get_origin
 
 MISSING: Any = inspect.Parameter.empty
@@ -147,8 +147,9 @@ def identity(annotation: Any) -> object:
         return annotation
     arguments = getattr(annotation, "__args__", None)
     if type(arguments) is tuple:
-        parts = arguments + getattr(annotation, "__metadata__", ())
-        return getattr(annotation, "__origin__", None), *map(identity, parts)
+        if type(annotation) is GenericAlias:  # The common case, such as `list[Order]`, kept quick.
+            return annotation.__origin__, *[each if isinstance(each, type) else identity(each) for each in arguments]
+        return get_origin(annotation), *map(identity, arguments + getattr(annotation, "__metadata__", ()))
     try:
         hash(annotation)
     except TypeError:

@@ -6,6 +6,7 @@ import enum
 import functools
 from decimal import Decimal
 from pathlib import PurePath
+from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -31,6 +32,12 @@ def field_names(cls: type) -> tuple[str, ...] | None:
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     return None
+
+
+@functools.lru_cache(maxsize=2048)
+def is_root_model(cls: Any) -> bool:
+    """Whether the class is a `RootModel`. Importing that one would build a model and load Pydantic's plugins."""
+    return issubclass(cls, BaseModel) and cls.__pydantic_root_model__
 
 
 def members(value: object, names: tuple[str, ...]) -> dict[str, object]:

@@ -1,12 +1,10 @@
 """The limits on one value, checked before Pydantic or any recursive walk sees it."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
-from pydantic import RootModel
-
-from ilmek.state.kinds import SCALARS, field_names, is_immutable, members
+from ilmek.state.kinds import SCALARS, field_names, is_immutable, is_root_model, members
 from ilmek.state.refusal import PastLimit
 
 MAX_BYTES = 64 * 1024 * 1024
@@ -47,7 +45,7 @@ class _Survey:
         known = self.seen.get(id(value))
         if known is not None and depth + known[1] - 1 <= MAX_DEPTH:
             return known
-        while isinstance(value, RootModel) and not isinstance(value.root, RootModel):
+        if is_root_model(type(value)) and not is_root_model(type(value.root)):
             value = value.root
         children = value if type(value) is list else self._children(value)
         if children is None:
@@ -82,7 +80,7 @@ class _Survey:
             return members(value, names).values()
         if is_immutable(cls):
             return None
-        if isinstance(value, list | tuple | set | frozenset | deque):
+        if isinstance(value, list | tuple | set | frozenset | deque | KeysView | ValuesView | ItemsView):
             return value
         if isinstance(value, range):
             return value[:MAX_BYTES]

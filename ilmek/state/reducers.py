@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args, get_origin
-
-from pydantic.fields import FieldInfo
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args, get_origin
 
 from ilmek.errors import GraphError
 from ilmek.state import hints
 from ilmek.state.markers import Append, LastWrite, Merge, Reduce
+
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
 
 _MARKERS = (Append, Merge, LastWrite, Reduce)
 
@@ -22,7 +23,7 @@ class Reducer(NamedTuple):
     bare: bool = False  # A function with no `Reduce` around it never sees `ABSENT`.
 
 
-def find_reducer(field: FieldInfo, where: str) -> Reducer:
+def find_reducer(field: "FieldInfo", where: str) -> Reducer:
     """The field's one reducer. Raises `GraphError` for any that would be ignored or cannot be called."""
     annotation, metadata = hints.peel(field.annotation)
     found = [item for item in [*metadata, *field.metadata] if _is_marker(item) or _is_function(item)]

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from ilmek.errors import GraphError, IncompatibleThreadError, InvalidUpdateError
 from ilmek.state.cells import Cell, Delta, cell_of
 from ilmek.state.channel import Channel, Write
 from ilmek.state.core import ModelParts
+from ilmek.state.kinds import members
 from ilmek.state.markers import LastWrite, Update
 from ilmek.state.refusal import Refusal, clip, reasons
 from ilmek.state.scope import NeedsState
@@ -55,7 +56,7 @@ class Schema(Generic[S]):
 
             def run(draft: Callable[[], S]) -> Any:
                 def build(given: object) -> S:
-                    if not transition.updates:  # A validator that edits in place is given a second try.
+                    if not transition.updates:  # Else this is the second try of a validator that edits in place.
                         self._begin(transition, given)
                     return draft()
 
@@ -73,12 +74,17 @@ class Schema(Generic[S]):
                 "a field with no default must come in a thread's first input"
             )
         transition.updates = [update]
-        for name, channel in self._channels.items():
-            write = update.by_channel.get(name)
-            if not channel.required and (write is None or not write.replaces):
-                transition.cells[name] = self._start(channel, transition.cells)
-            if write is not None:
-                transition.apply(channel, [write])
+        try:
+            for name, channel in self._channels.items():
+                write = update.by_channel.get(name)
+                if not channel.required and (write is None or not write.replaces):
+                    transition.cells[name] = self._start(channel, transition.cells)
+                if write is not None:
+                    transition.apply(channel, [write])
+        except Exception:
+            # A `wrap` validator may catch this and try other input.
+            transition.updates, transition.cells, transition.foldings = [], {}, {}
+            raise
 
     def _start(self, channel: Channel, cells: dict[str, Cell]) -> Cell:
         others = earlier(self._layout, cells, channel) if channel.starts_from_others else {}
@@ -93,7 +99,8 @@ class Schema(Generic[S]):
 
     def _input_fields(self, input: object) -> Mapping[Any, object]:
         if isinstance(input, self.model):
-            return {name: value for name, value in input if name in input.model_fields_set}
+            held = members(input, tuple(type(input).__pydantic_fields__))
+            return {name: value for name, value in held.items() if name in input.model_fields_set}
         return self._fields(input, None)
 
     def read_update(self, update: object, node: str, given: object) -> Writes:
@@ -246,7 +253,7 @@ def _check_model(model: Any) -> None:
     if not (isinstance(model, type) and issubclass(model, BaseModel)) or model is BaseModel:
         given = model.__name__ if isinstance(model, type) else f"an instance of {type(model).__name__}"
         raise GraphError(f"the state must be a subclass of pydantic.BaseModel, not {given}")
-    if issubclass(model, RootModel):
+    if model.__pydantic_root_model__:
         raise GraphError(f"the state {model.__name__} is a RootModel; use a BaseModel with a field for each channel")
     try:
         model.model_rebuild(_types_namespace={})

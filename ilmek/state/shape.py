@@ -7,14 +7,15 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from ilmek.errors import StateMutationError
 from ilmek.state.compare import difference, same
 from ilmek.state.core import Blueprint
 from ilmek.state.frozen import plain_type
 from ilmek.state.kinds import SCALARS, field_names, members
 from ilmek.state.limits import MAX_BYTES, check_limits, too_large
-from ilmek.state.refusal import Invalid, Unstorable, invalid, path, reasons
+from ilmek.state.refusal import Invalid, Unstorable, clip, invalid, path, reasons
 
-_NO_FORM = "Store plain data or a model in its place, and pass clients, connections and secrets in deps"
+_NO_FORM = "Use plain data or a model in its place, and pass clients, connections and secrets in deps"
 _ADVICE = (
     "Declare its exact type, with validators that leave a valid value as it is, or store plain JSON data; "
     "Annotated[T, Lossy] accepts the change"
@@ -36,7 +37,11 @@ class Shape:
         """The JSON of a value from outside, and the fresh value that it reads as."""
         iterator = check_limits(value)
         try:
-            valid = self._validator.validate_python(value)
+            try:
+                valid = self._validator.validate_python(value)
+            except StateMutationError:
+                # The value holds parts of the state, and a validator works in place.
+                valid = self._validator.validate_python(copy.deepcopy(value))
             if self._has_iterables:
                 valid = _listed(valid)
         except Exception as error:
@@ -65,10 +70,7 @@ class Shape:
         try:
             text = self._serializer.to_json(value, by_alias=False, round_trip=self._omits_computed, warnings=False)
         except Exception as error:
-            place = path(_unknown_place(value))
-            raise Unstorable(
-                f"cannot be stored: {f'at {place}, ' if place else ''}it has no JSON form ({error}). {_NO_FORM}"
-            ) from error
+            raise no_json_form(value, error) from error
         if len(text) > MAX_BYTES:
             raise too_large()
         return text
@@ -111,6 +113,12 @@ class Shape:
         if found is not None:
             place = f"at {path(found.steps)}, " if found.steps else ""
             raise Unstorable(f"cannot be stored: {place}{found.what}. {_ADVICE}")
+
+
+def no_json_form(value: object, error: Exception) -> Unstorable:
+    """The refusal of a value that Pydantic failed to dump."""
+    place = path(_unknown_place(value))
+    return Unstorable(f"has no JSON form{f' at {place}' if place else ''} ({clip(str(error), 300)}). {_NO_FORM}")
 
 
 def _parts(value: Any) -> Iterator[tuple[object, Any]]:

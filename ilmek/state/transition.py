@@ -7,9 +7,9 @@ from ilmek.errors import IlmekError, InvalidUpdateError, StateMutationError
 from ilmek.state.cells import Cell, Delta
 from ilmek.state.channel import Channel, Write
 from ilmek.state.compare import same
+from ilmek.state.copies import thaw
 from ilmek.state.core import Hook
 from ilmek.state.folding import Folding
-from ilmek.state.frozen import thaw
 from ilmek.state.refusal import Invalid, Refusal, reasons
 from ilmek.state.scope import earlier_channels
 from ilmek.state.values import Layout, S

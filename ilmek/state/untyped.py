@@ -3,15 +3,16 @@
 from collections import deque
 from typing import Any
 
-from pydantic import AliasChoices, AliasPath, RootModel
+from pydantic import AliasChoices, AliasPath
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from ilmek.errors import IlmekError, LimitError, SerializationError
 from ilmek.state.codec import codec_for, plain_codec
 from ilmek.state.frozen import plain_type
-from ilmek.state.kinds import field_names, members
+from ilmek.state.kinds import field_names, is_root_model, members
 from ilmek.state.limits import MAX_BYTES, check_limits, too_large
 from ilmek.state.refusal import Refusal, Unstorable, path
+from ilmek.state.shape import no_json_form
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
@@ -22,7 +23,13 @@ def shown_json(value: object, where: str) -> str:
         iterator = check_limits(value)
         if iterator is not None and type(iterator).__name__ != "ValidatorIterator":
             raise Unstorable(f"has no JSON form: it holds a {type(iterator).__name__}. Make a list of it first")
-        return plain_codec().shape.dump(value).decode()
+        try:
+            text = to_json(value, by_alias=False, bytes_mode="base64", inf_nan_mode="null")
+        except Exception as error:
+            raise no_json_form(value, error) from error
+        if len(text) > MAX_BYTES:
+            raise too_large()
+        return text.decode()
     except Refusal as refusal:
         raise refusal.error(where) from refusal.__cause__
 
@@ -80,7 +87,7 @@ def _form(value: Any, where: str, steps: tuple[object, ...], aliases: bool) -> A
 
 def _aliased(value: Any, form: Any) -> Any:
     """The value's JSON data with each field under the name that validation takes."""
-    if isinstance(value, RootModel):
+    if is_root_model(type(value)):
         return _aliased(value.root, form)
     names = field_names(plain_type(value))
     if names is not None and isinstance(form, dict):

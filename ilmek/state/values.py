@@ -7,7 +7,8 @@ from pydantic import BaseModel
 from ilmek.errors import StateMutationError
 from ilmek.state.cells import Cell
 from ilmek.state.channel import Channel
-from ilmek.state.frozen import FrozenSet, assemble, attributes, freeze_private, thaw
+from ilmek.state.copies import thaw
+from ilmek.state.frozen import FrozenSet, assemble, attributes, freeze_private
 
 S = TypeVar("S", bound=BaseModel)
 

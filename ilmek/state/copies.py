@@ -1,0 +1,98 @@
+"""Copies of decoded values. These hold no cycles, so copying them can be much faster than `copy.deepcopy`."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel
+
+from ilmek.state.frozen import Attributes, FrozenDict, FrozenList, FrozenSet, assemble, attributes
+from ilmek.state.kinds import SCALARS, field_names, is_immutable
+
+Copier = Callable[[], Any]
+Plan = dict[Any, Copier]  # By index or key, for those items of a list or dict that readers cannot share.
+
+_new, _set = object.__new__, object.__setattr__
+
+
+def thaw(value: Any) -> Any:
+    """An ordinary, mutable deep copy."""
+    cls: type = type(value)
+    if cls is list or cls is FrozenList:
+        return [item if type(item) in SCALARS else thaw(item) for item in value]
+    if cls is dict or cls is FrozenDict:
+        return {key: item if type(item) in SCALARS else thaw(item) for key, item in value.items()}
+    return value if is_immutable(cls) else copy.deepcopy(value)
+
+
+def plan_for(container: Any, start: int = 0) -> Plan:
+    """How to copy the items of a dict, or of a list that will stand at index `start`."""
+    items = container.items() if isinstance(container, dict) else enumerate(container, start)
+    return {key: make for key, item in items if type(item) not in SCALARS and (make := copier(item))}
+
+
+def follow(plan: Plan, container: Any) -> Any:
+    """A plain list or dict, with a fresh copy of each item in the plan."""
+    twin = container.copy()
+    for key, make in plan.items():
+        twin[key] = make()
+    return twin
+
+
+def copier(value: Any) -> Copier | None:
+    """What makes one reader's version of a value, in which frozen parts stay frozen; `None` if it can be shared.
+
+    The value is examined once, here, as every node, router and result that reads the state needs another copy.
+    """
+    cls: type = type(value)
+    if cls is list or cls is dict:
+        plan = plan_for(value)
+        return functools.partial(follow, plan, value) if plan else value.copy
+    if is_immutable(cls):
+        return None
+    if cls is FrozenList or cls is FrozenDict or cls is tuple or (isinstance(value, tuple) and hasattr(cls, "_make")):
+        plan, build = plan_for(value), getattr(cls, "_make", cls)
+        plain = value if cls is FrozenDict else list(value)
+        return (lambda: build(follow(plan, plain))) if plan else None
+    if cls is FrozenSet or cls is frozenset:
+        return (lambda: cls(map(thaw, value))) if plan_for(value) else None
+    if isinstance(value, BaseModel) and type(value.__dict__) is Attributes:
+        return _model_copier(value)
+    if _is_simple_dataclass(cls):
+        return functools.partial(_copy_dataclass, cls, value.__dict__, plan_for(value.__dict__))
+    return functools.partial(copy.deepcopy, value)
+
+
+def _copy_dataclass(cls: type, fields: dict[str, Any], plan: Plan) -> Any:
+    twin: Any = _new(cls)
+    _set(twin, "__dict__", follow(plan, fields) if plan else fields.copy())
+    return twin
+
+
+def _model_copier(model: BaseModel) -> Copier | None:
+    cls, fields, extra = type(model), model.__dict__, model.__pydantic_extra__
+    plan, extra_plan = plan_for(fields), plan_for(extra or {})
+    if not plan and not extra_plan:
+        return None
+    return lambda: assemble(
+        cls,
+        attributes(cls, follow(plan, fields)),
+        model.__pydantic_fields_set__.copy(),
+        None if extra is None else attributes(cls, follow(extra_plan, extra)),
+        model.__pydantic_private__,
+    )
+
+
+@functools.lru_cache(maxsize=2048)
+def _is_simple_dataclass(cls: type) -> bool:
+    """Whether all of an instance is in its `__dict__`."""
+    return (
+        field_names(cls) is not None
+        and all(
+            base is object
+            or not (base.__module__ == "builtins" or vars(base).get("__slots__") or "__deepcopy__" in vars(base))
+            for base in cls.__mro__
+        )
+        and cls.__dictoffset__ != 0
+    )
