@@ -6,7 +6,6 @@ import enum
 import functools
 from decimal import Decimal
 from pathlib import PurePath
-from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -34,10 +33,9 @@ def field_names(cls: type) -> tuple[str, ...] | None:
     return None
 
 
-@functools.lru_cache(maxsize=2048)
-def is_root_model(cls: Any) -> bool:
-    """Whether the class is a `RootModel`. Importing that one would build a model and load Pydantic's plugins."""
-    return issubclass(cls, BaseModel) and cls.__pydantic_root_model__
+def is_root_model(value: object) -> bool:
+    """Whether the value is a `RootModel`. Importing that one would build a model and load Pydantic's plugins."""
+    return getattr(type(value), "__pydantic_root_model__", False)
 
 
 def members(value: object, names: tuple[str, ...]) -> dict[str, object]:

@@ -45,7 +45,12 @@ class _Survey:
         known = self.seen.get(id(value))
         if known is not None and depth + known[1] - 1 <= MAX_DEPTH:
             return known
-        if is_root_model(type(value)) and not is_root_model(type(value.root)):
+        if (
+            type(value) is not list
+            and type(value) is not dict
+            and is_root_model(value)
+            and not is_root_model(value.root)
+        ):
             value = value.root
         children = value if type(value) is list else self._children(value)
         if children is None:

@@ -87,7 +87,7 @@ def _form(value: Any, where: str, steps: tuple[object, ...], aliases: bool) -> A
 
 def _aliased(value: Any, form: Any) -> Any:
     """The value's JSON data with each field under the name that validation takes."""
-    if is_root_model(type(value)):
+    if is_root_model(value):
         return _aliased(value.root, form)
     names = field_names(plain_type(value))
     if names is not None and isinstance(form, dict):
