@@ -24,6 +24,9 @@ from ilmek.errors import (
 from ilmek.graphs.builder import GraphBuilder, graph
 from ilmek.graphs.compiled import Graph
 from ilmek.graphs.control import END, START, Command, Retry, Send
+from ilmek.graphs.document import GraphSpec
+from ilmek.graphs.mermaid import to_mermaid
+from ilmek.graphs.specs import from_spec, to_spec
 from ilmek.results import Result, Snapshot, Thread
 from ilmek.runtime.context import Context
 from ilmek.runtime.options import RunOptions
@@ -48,6 +51,7 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GraphError",
+    "GraphSpec",
     "IlmekError",
     "InMemoryCheckpointer",
     "IncompatibleThreadError",
@@ -83,6 +87,7 @@ __all__ = [
     "Update",
     "Worker",
     "events",
+    "from_spec",
     "get_thread",
     "graph",
     "history",
@@ -91,5 +96,7 @@ __all__ = [
     "resume",
     "resume_keyed",
     "run",
+    "to_mermaid",
+    "to_spec",
     "update_state",
 ]

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
+from ilmek.errors import ArgumentError
 from ilmek.graphs.control import Retry, Route
 from ilmek.state import Codec, Schema, input_codec
+
+if TYPE_CHECKING:
+    from ilmek.graphs.document import GraphSpec
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -56,6 +60,12 @@ class Graph(Generic[S]):
     _upgrades: Mapping[int, Upgrade]
     _nodes: Mapping[str, Node]
     _exits: Mapping[str, tuple[Edge | Router, ...]]
+    _spec: "GraphSpec | None" = None  # its own copy of the document that it was made from
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}, version {self.version}, {len(self._nodes)} nodes>"
+
+
+def check_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise ArgumentError(f"expected a Graph, not a {type(graph).__name__}; end graph(...) with .compile()")
