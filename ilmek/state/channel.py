@@ -83,7 +83,10 @@ class Channel:
         blueprint = parts.field(name)
         self.informed = blueprint.informed
         self.reads_others = False  # Set once a validator has been seen to read `info.data`.
-        self.whole = self._whole_shape(blueprint)
+        try:
+            self.whole = self._whole_shape(blueprint)
+        except TypeError as error:
+            raise GraphError(f"{where} cannot be stored: {error}") from error
         self.container = self._find_container(blueprint)
         self._check_container(where)
         self._incoming = self._incoming_shape(where)
@@ -239,10 +242,13 @@ class Channel:
             if self._validates_default and not self.field.is_required():
                 return cell_of(*self.whole.encode(default))
             if self._escapes_rules(default):
-                self.whole.exempt = to_json(from_json(self.whole.dump(default))), default
+                self.whole.exempt = to_json(from_json(self._default_text(default))), default
                 return cell_of(*self.whole.exempt)
             return cell_of(*self.whole.encode(default))
         return None
+
+    def _default_text(self, default: object) -> bytes:
+        return b"null" if default is None else self.whole.dump(default)
 
     def _escapes_rules(self, default: Any) -> bool:
         """Whether this is a simple default that the field's rules would refuse or change, such as a required `""`."""
@@ -252,7 +258,7 @@ class Channel:
         if cls is float and not math.isfinite(default):
             return False
         try:
-            loaded = self.whole.load(self.whole.dump(default))
+            loaded = self.whole.load(self._default_text(default))
         except (Invalid, NeedsState):
             return True
         if type(loaded) is cls:

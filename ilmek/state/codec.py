@@ -26,7 +26,7 @@ class Codec:
         self._adapter = adapter_for(annotation)
         self._json_schema: dict[str, Any] | None = None
         # People answer in the shape of the JSON Schema, which names fields by their aliases.
-        self.shape = Shape(blueprint_of(self._adapter), annotation, reads_aliases=True)
+        self.shape = Shape(blueprint_of(self._adapter), annotation, reads_answers=True)
 
     def encode(self, value: object, where: str) -> tuple[str, Any]:
         """The value's JSON, and what that reads as."""

@@ -54,7 +54,8 @@ def _same_private(left: Any, right: Any) -> bool:
 def _same_leaf(left: Any, right: Any) -> bool:
     if isinstance(left, datetime.datetime | datetime.time):
         # In the hour that a zone repeats, `==` across zones is always false.
-        return left.utcoffset() == right.utcoffset() and left.replace(tzinfo=None) == right.replace(tzinfo=None)
+        clocks = [(moment.replace(tzinfo=None), moment.utcoffset()) for moment in (left, right)]
+        return clocks[0] == clocks[1]
     if isinstance(left, Decimal):
         return bool(left.as_tuple() == right.as_tuple())
     try:

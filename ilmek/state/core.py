@@ -20,6 +20,7 @@ _CHILDREN = (
     *("lax_schema", "strict_schema", "json_schema", "python_schema", "choices", "steps", "fields"),
     *("computed_fields", "return_schema", "extras_keys_schema", "var_args_schema", "var_kwargs_schema"),
 )
+_IMPORT_STRING = ("pydantic._internal._validators", "import_string")
 # Pydantic's default, UTF-8, cannot hold binary data.
 _BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
 
@@ -62,6 +63,31 @@ class Blueprint:
                 return True
         return False
 
+    def imports_names(self) -> bool:
+        """Whether reading a value would import what it names, as `ImportString` does."""
+        functions = (node["function"]["function"] for node in self._reachable if node["type"].startswith("function-"))
+        return any((getattr(fn, "__module__", ""), getattr(fn, "__name__", "")) == _IMPORT_STRING for fn in functions)
+
+    def sees_raw_json(self) -> bool:
+        """Whether a user's code gets the parsed JSON before Pydantic does: a validator, or a model's `__init__`."""
+        return any(
+            node["type"] in ("function-before", "function-wrap") or node.get("custom_init") for node in self._reachable
+        )
+
+    def aliases(self) -> "Aliases":
+        """How the aliases of all the fields in this type relate to their names."""
+        clash, symmetric, expected = False, True, False
+        for node in self._reachable:
+            fields = _fields_by_name(node)
+            for name, field in fields.items():
+                alias = field.get("validation_alias", name)
+                symmetric &= bool(field.get("serialization_exclude")) or alias == field.get("serialization_alias", name)
+                clash |= any(key != name and key in fields for key in _first_keys(alias))
+            if node["type"] == "model" and (node.get("custom_init") or node["schema"]["type"] == "function-before"):
+                declared = node["cls"].__pydantic_fields__.values()
+                expected |= any(field.validation_alias is not None for field in declared)
+        return Aliases(clash, symmetric and (clash or expected))
+
     @functools.cached_property
     def _reachable(self) -> list[Node]:
         found, pending, followed = [], [self.node], set()
@@ -82,6 +108,25 @@ class Blueprint:
         definitions = [_rewrite(node, change) for reference, node in self.definitions.items() if reference in used]
         node = _rewrite(self.node, change)
         return {"type": "definitions", "schema": node, "definitions": definitions} if definitions else node
+
+
+class Aliases(NamedTuple):
+    """Fields are stored by name, unless that cannot work."""
+
+    clash: bool  # An alias is also another field's name, so a reader cannot accept both.
+    stored: bool  # They clash or a model's own code expects them, and they are the same for reading and writing.
+
+
+def _fields_by_name(node: Node) -> dict[str, Node]:
+    fields = node.get("fields", {}) if node["type"] in ("model-fields", "typed-dict", "dataclass-args") else {}
+    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+
+
+def _first_keys(alias: Any) -> list[Any]:
+    """The keys that an alias looks up: it is a name, a path, or a list of paths."""
+    if isinstance(alias, str):
+        return [alias]
+    return [choice[0] for choice in alias] if isinstance(alias[0], list) else alias[:1]
 
 
 def _nodes(child: Any) -> Iterator[Node]:

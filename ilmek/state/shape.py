@@ -25,13 +25,19 @@ _ADVICE = (
 class Shape:
     """One type's way to JSON and back. Its methods raise a `Refusal`."""
 
-    def __init__(self, blueprint: Blueprint, annotation: Any, *, reads_aliases: bool = False) -> None:
+    def __init__(self, blueprint: Blueprint, annotation: Any, *, reads_answers: bool = False) -> None:
+        if blueprint.imports_names():
+            raise TypeError("ImportString would import what stored data names; store the name as a str")
         self._annotation = annotation
         self._validator = blueprint.validator()
         self._serializer, self._loader = blueprint.json_pair()
         self._has_iterables = blueprint.has_iterables()
         self._omits_computed = not blueprint.stores_computed_fields()
-        self._reads_aliases = reads_aliases or not self._omits_computed
+        aliases = blueprint.aliases()
+        self.writes_aliases = aliases.stored
+        self._reads_aliases = reads_answers or aliases.stored or not aliases.clash
+        # Behind such code Pydantic no longer knows that it reads JSON, and a strict date would refuse its own text.
+        self._strict = False if blueprint.sees_raw_json() and not reads_answers else None
 
     def encode(self, value: object) -> tuple[bytes, Any]:
         """The JSON of a value from outside, and the fresh value that it reads as."""
@@ -68,7 +74,9 @@ class Shape:
     def dump(self, value: object) -> bytes:
         """The JSON, unchecked."""
         try:
-            text = self._serializer.to_json(value, by_alias=False, round_trip=self._omits_computed, warnings=False)
+            text = self._serializer.to_json(
+                value, by_alias=self.writes_aliases, round_trip=self._omits_computed, warnings=False
+            )
         except Exception as error:
             raise no_json_form(value, error) from error
         if len(text) > MAX_BYTES:
@@ -78,7 +86,7 @@ class Shape:
     def load(self, text: str | bytes) -> Any:
         """The value of stored JSON."""
         try:
-            value = self._loader.validate_json(text, by_alias=self._reads_aliases, by_name=True)
+            value = self._loader.validate_json(text, strict=self._strict, by_alias=self._reads_aliases, by_name=True)
             return _listed(value) if self._has_iterables else value
         except Exception as error:
             raise invalid(error)  # noqa: B904
@@ -99,8 +107,10 @@ class Shape:
         if not _holds_instance(value):
             return
         try:
-            fields = self._serializer.to_python(value, by_alias=False, round_trip=self._omits_computed, warnings=False)
-            self._validator.validate_python(fields, strict=False, by_name=True)
+            fields = self._serializer.to_python(
+                value, by_alias=self.writes_aliases, round_trip=self._omits_computed, warnings=False
+            )
+            self._validator.validate_python(fields, strict=False, by_alias=self._reads_aliases, by_name=True)
         except ValidationError as error:
             if any(item["type"] != "missing" for item in error.errors(include_input=False)):
                 raise Invalid(f"is not valid: {reasons(error)}") from None

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import AliasChoices, AliasPath
 from pydantic_core import from_json, to_json, to_jsonable_python
 
-from ilmek.errors import IlmekError, LimitError, SerializationError
+from ilmek.errors import GraphError, IlmekError, SerializationError
 from ilmek.state.codec import codec_for, plain_codec
 from ilmek.state.frozen import plain_type
 from ilmek.state.kinds import field_names, is_root_model, members
@@ -77,12 +77,11 @@ def _form(value: Any, where: str, steps: tuple[object, ...], aliases: bool) -> A
         return dict(zip(keys, items, strict=True))
     place = f"{where}, at {path(steps)}," if steps else where
     try:
-        text, decoded = codec_for(cls, place).encode(value, place)
-    except (SerializationError, LimitError):
-        raise
-    except IlmekError as error:
+        codec = codec_for(cls, place)
+        text, decoded = codec.encode(value, place)
+    except GraphError as error:
         raise SerializationError(f"{place} is a {cls.__name__}, which has no JSON form. Use plain data") from error
-    return _aliased(decoded, from_json(text)) if aliases else from_json(text)
+    return _aliased(decoded, from_json(text)) if aliases and not codec.shape.writes_aliases else from_json(text)
 
 
 def _aliased(value: Any, form: Any) -> Any:

@@ -41,6 +41,11 @@ class Reply(BaseModel):
         return self.due_on.year
 
 
+class Swapped(BaseModel):
+    first: int = Field(alias="second")
+    second: int = Field(alias="first")
+
+
 class Opaque:
     pass
 
@@ -129,6 +134,7 @@ def test_a_value_of_the_wrong_type_is_told_from_one_that_would_change():
     [
         (Order(id=1), Order),
         (Reply(dueOn=DAY), Reply),
+        (Swapped(first=1, second=2), Swapped),
         ([Order(id=1)], list[Order]),
         ({1: (DAY, Decimal("1.10"), b"\xff")}, dict[int, tuple[date, Decimal, bytes]]),
         ({DAY}, set[date]),

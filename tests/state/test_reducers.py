@@ -9,7 +9,19 @@ import pytest
 from pydantic import BaseModel, Field, RootModel, create_model
 from typing_extensions import TypeAliasType, TypedDict
 
-from ilmek import ABSENT, Append, GraphError, InvalidUpdateError, LastWrite, Merge, Overwrite, Reduce, Update, graph
+from ilmek import (
+    ABSENT,
+    Append,
+    GraphError,
+    InvalidUpdateError,
+    LastWrite,
+    Merge,
+    Overwrite,
+    Reduce,
+    SerializationError,
+    Update,
+    graph,
+)
 from tests.state.threads import Thread, side_by_side
 
 T = TypeVar("T")
@@ -237,6 +249,14 @@ async def test_a_loosely_annotated_reducer_takes_the_fields_models(thread):
 
     state = await thread.after(model_of(Annotated[list[Note], add], []), {"x": [Note(text="a")]})
     assert state.x == [Note(text="a")]
+
+
+async def test_an_iterator_that_one_check_used_up_is_not_taken_for_an_empty_write(thread):
+    def add(current: list, incoming: list) -> list:
+        return current + incoming
+
+    with pytest.raises(SerializationError):
+        await thread.after(model_of(Annotated[list[Note], add], []), {"x": iter([Note(text="a")])})
 
 
 async def test_constraints_hold_for_a_reducers_result_and_not_its_write(thread):

@@ -12,10 +12,21 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, Json, PrivateAttr, SecretStr, computed_field, create_model
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    ImportString,
+    Json,
+    PrivateAttr,
+    SecretStr,
+    computed_field,
+    create_model,
+    model_validator,
+)
 from typing_extensions import TypedDict
 
-from ilmek import Append, LimitError, Lossy, Merge, SerializationError, run
+from ilmek import Append, GraphError, LimitError, Lossy, Merge, SerializationError, run
 from tests.state.threads import chain
 
 DAY = date(2024, 2, 29)
@@ -45,6 +56,22 @@ class Aliased(BaseModel, extra="forbid"):
     @computed_field
     def total(self) -> int:
         return self.first + self.second
+
+
+class OwnInit(BaseModel):
+    first_name: str = Field("", alias="firstName")
+
+    def __init__(self, **fields):
+        super().__init__(**fields)
+
+
+class StrictDay(BaseModel, strict=True):
+    day: date
+
+    @model_validator(mode="before")
+    @classmethod
+    def unchanged(cls, data):
+        return data
 
 
 class Hidden(BaseModel):
@@ -97,6 +124,8 @@ KEPT = [
     (Animal, Animal(name="b")),
     (Tree, Tree(children=[Tree(price=1.5)], price=0.1)),
     (Aliased, Aliased(**{"second": 1, "first": 2, "in": 3})),
+    (OwnInit, OwnInit(firstName="a")),
+    (StrictDay, StrictDay(day=DAY)),
     (Blob, Blob(b"\xff\x00", DAY)),
     (bytes, b"\xff\x00"),
     (Colour, Colour.RED),
@@ -202,6 +231,11 @@ async def test_what_would_not_come_back_is_refused_with_or_without_a_checkpointe
 async def test_a_socket_is_refused_even_when_lossy(thread):
     with socket.socket() as unconnected, pytest.raises(SerializationError, match=r"socket.*deps"):
         await thread.after(model_of(Annotated[Any, Lossy]), {"x": unconnected})
+
+
+def test_a_type_that_would_import_what_is_stored_is_refused():
+    with pytest.raises(GraphError, match=r'"x".*ImportString'):
+        chain(model_of(list[ImportString]))
 
 
 async def test_an_excluded_channel_holds_only_its_default(thread):
