@@ -2,5 +2,6 @@
 
 from ilmek_sql.checkpointer import SQLCheckpointer
 from ilmek_sql.schema import SchemaStatus
+from ilmek_sql.transactions import transaction
 
-__all__ = ["SQLCheckpointer", "SchemaStatus"]
+__all__ = ["SQLCheckpointer", "SchemaStatus", "transaction"]

@@ -104,20 +104,20 @@ class SQLCheckpointer(Checkpointer):
     ) -> tuple[int, Sequence[ThreadRow]]:
         lapsed = status == "stalled" if status in ("running", "stalled") else None
         filters = _given(graph=graph, status="running" if lapsed else status)
-        rows = await self._read(pages.page_values(limit, after, **filters), pages.threads, tuple(filters), lapsed)
+        rows = await self._read_page(pages.page_values(limit, after, **filters), pages.threads, tuple(filters), lapsed)
         return rows[0][0], sorted(map(ThreadRow._make, _listed(rows)), key=attrgetter("created_at", "thread_id"))
 
     async def read_due(
         self, graph: str, *, version: int, limit: int, after: tuple[int, str] | None
     ) -> tuple[int, Sequence[ThreadRow]]:
-        rows = await self._read(pages.page_values(limit, after, graph=graph, version=version), pages.due)
+        rows = await self._read_page(pages.page_values(limit, after, graph=graph, version=version), pages.due)
         return rows[0][0], sorted(map(ThreadRow._make, _listed(rows)), key=attrgetter("due_at", "thread_id"))
 
     async def read_pauses(
         self, *, graph: str | None, node: str | None, thread_id: str | None, limit: int, after: tuple[int, str] | None
     ) -> Sequence[PauseRow]:
         filters = _given(graph=graph, node=node, thread_id=thread_id)
-        rows = await self._read(pages.page_values(limit, after, **filters), pages.pauses, tuple(filters))
+        rows = await self._read_page(pages.page_values(limit, after, **filters), pages.pauses, tuple(filters))
         return sorted(map(PauseRow._make, _listed(rows)), key=attrgetter("created_at", "token"))
 
     async def count_checkpoints(self, uid: int, *, before: int) -> int:
@@ -167,6 +167,13 @@ class SQLCheckpointer(Checkpointer):
         driver = self._drivers.current() or await self._driver()
         try:
             return await driver.read(self._sql.get(build, *shape), values)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self._database) from None
+
+    async def _read_page(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
+        driver = await self._driver()
+        try:
+            return await driver.read_page(self._sql.get(build, *shape), values)
         except DRIVER_ERRORS as error:
             raise storage_error(error, self._database) from None
 

@@ -1,6 +1,7 @@
 """Which database a checkpointer uses, and how to open a connection to it."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -36,7 +37,7 @@ class Database:
 
     def hide_passwords(self, text: str) -> str:
         for password in self._address.passwords:
-            text = text.replace(password, "***")
+            text = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", text)
         return text
 
     def create_engine(self) -> AsyncEngine:

@@ -46,6 +46,10 @@ class Driver(ABC):
     @abstractmethod
     async def read(self, statement: Statement, values: Values) -> Rows: ...
 
+    async def read_page(self, statement: Statement, values: Values) -> Rows:
+        """A listing, whose plan matters more than its round trips."""
+        return await self.read(statement, values)
+
     @abstractmethod
     async def write(self, statement: Statement, values: Values, *, urgent: bool = False) -> int:
         """Commit one statement and count the rows it changed. An `urgent` one gives up on a silent server sooner."""

@@ -10,8 +10,8 @@ from ilmek.storage.port import TransientStorageError
 from ilmek_sql.database import Database
 
 _DISCONNECTS = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError, exc.TimeoutError)
-# ValueError and OverflowError are how the drivers refuse an option, a port or a closed connection.
-DRIVER_ERRORS = (*_DISCONNECTS, asyncpg.PostgresError, sqlite3.Error, exc.SQLAlchemyError, ValueError, OverflowError)
+_BAD_OPTIONS = (TypeError, ValueError, OverflowError)
+DRIVER_ERRORS = (*_DISCONNECTS, asyncpg.PostgresError, sqlite3.Error, exc.SQLAlchemyError, *_BAD_OPTIONS)
 
 # Prefixes of SQLSTATE: a deadlock or a serialization failure, no free connection, a lock timeout, a server starting.
 _BUSY_STATES = ("40", "53300", "55P03", "57P03")
@@ -51,6 +51,8 @@ def storage_error(error: BaseException, database: Database, *, first_use: bool =
         message += f"; {advice}"
     elif isinstance(cause, OSError):
         message += "; check that the server is running, and the URL's host, port and sslmode"
+    elif first_use and isinstance(cause, _BAD_OPTIONS):
+        message += "; check the options in the URL"
     return TransientStorageError(message) if transient else StorageError(message)
 
 

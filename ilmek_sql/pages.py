@@ -2,7 +2,7 @@
 
 Given `WHERE graph = ? ORDER BY created_at LIMIT 100`, PostgreSQL sorts the graph's every row when its statistics are
 missing or stale. So a page is asked for as a range of an index's whole key, in that key's order, which no other plan
-can give cheaply. The walk may run past the rows wanted, by a page at most, and those are dropped afterwards.
+gives without a sort. The walk may run past the rows wanted, by a page at most, and those are dropped afterwards.
 """
 
 from collections.abc import Sequence

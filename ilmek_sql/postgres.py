@@ -19,10 +19,17 @@ T = TypeVar("T")
 _LEAST_PATIENCE = 20.0
 _LEAST_URGENT_PATIENCE = 1.0
 _REMOVAL_PATIENCE = 600.0
-# Every statement here follows one index. A plan made while a table was small must not be kept once it has grown.
+# Every statement here follows one index, and must do so even if it was planned while the table was small or unanalysed.
 _PLANNER_SETTINGS = (
-    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off"
+    "plan_cache_mode = force_generic_plan",
+    "enable_seqscan = off",
+    "enable_bitmapscan = off",
+    "enable_sort = off",
+    "enable_incremental_sort = off",
+    "jit = off",
 )
+_SET_FOR_SESSION = ";".join(f"SET {setting}" for setting in _PLANNER_SETTINGS)
+_BEGIN_WITH_SETTINGS = "BEGIN;" + ";".join(f"SET LOCAL {setting}" for setting in _PLANNER_SETTINGS)
 
 
 class _Connection:
@@ -36,11 +43,19 @@ class _Connection:
         [(pid,)] = await self.fetch("SELECT pg_backend_pid()", (), timeout)
         self._is_direct = pid == self.raw.get_server_pid()
         if self._is_direct:
-            await self.raw.execute(_PLANNER_SETTINGS, timeout=timeout)
+            await self.raw.execute(_SET_FOR_SESSION, timeout=timeout)
 
     async def fetch(self, sql: str, arguments: Sequence[Any], timeout: float) -> Rows:
         prepared = self._prepared.get(sql) or await self._prepare(sql, timeout)
         rows: Rows = await prepared.fetch(*arguments, timeout=timeout)
+        return rows
+
+    async def fetch_page(self, sql: str, arguments: Sequence[Any], timeout: float) -> Rows:
+        if self._is_direct:
+            return await self.fetch(sql, arguments, timeout)
+        await self.raw.execute(_BEGIN_WITH_SETTINGS, timeout=timeout)
+        rows = await self.fetch(sql, arguments, timeout)
+        await self.raw.execute("COMMIT", timeout=timeout)
         return rows
 
     async def count(self, sql: str, arguments: Sequence[Any], timeout: float) -> int:
@@ -86,6 +101,9 @@ class PostgresDriver(Driver):
     async def read(self, statement: Statement, values: Values) -> Rows:
         return await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self._patience)
 
+    async def read_page(self, statement: Statement, values: Values) -> Rows:
+        return await self._run(_Connection.fetch_page, statement.sql, statement.arguments(values), self._patience)
+
     async def write(self, statement: Statement, values: Values, *, urgent: bool = False) -> int:
         patience = max(self.lease / 4, _LEAST_URGENT_PATIENCE) if urgent else self._patience
         return await self._run(_Connection.count, statement.sql, statement.arguments(values), patience)
@@ -108,6 +126,10 @@ class PostgresDriver(Driver):
     ) -> bool:
         values = {"uid": uid, "held": lease}
         shape = bind_rows(values, "journal", entries), bind_rows(values, "checkpoints", checkpoints)
+        if len(entries) + len(checkpoints) == 1:
+            statement = self.sql.get(postgres_writes.lone_row, "journal" if entries else "checkpoints")
+            if await self._run(_Connection.count, statement.sql, statement.arguments(values), self._patience):
+                return True
         statement = self.sql.get(postgres_writes.append, *shape)
         return bool(await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self._patience))
 

@@ -39,13 +39,15 @@ def bind_rows(values: Values, part: str, rows: Sequence[Sequence[Any]]) -> int:
 
 
 def append(sql: Statements, entries: int, checkpoints: int) -> sa.ClauseElement:
-    gate = _fence(sql)
+    gate = _fence(sql).cte("gate")
     return sa.select(gate.c.uid).add_cte(*_inserts(sql, gate, journal=entries, checkpoints=checkpoints))
 
 
-def new_entry(sql: Statements) -> sa.Executable:
-    """Gives a row only if the entry was stored by this very statement."""
-    return _insert(sql, _fence(sql), "journal", SINGLE).returning(sql.tables.journal.c.seq)
+def lone_row(sql: Statements, part: str) -> Insert:
+    """The cheapest append. It counts no row both when it is refused and when the row was already there."""
+    table: sa.Table = getattr(sql.tables, part)
+    row = [parameter(name, table.c[field]) for name, field in zip(_PARAMETERS[part], _FIELDS[part], strict=True)]
+    return insert(table).from_select(["uid", *_FIELDS[part]], _fence(sql).add_columns(*row)).on_conflict_do_nothing()
 
 
 def transition(
@@ -71,9 +73,9 @@ def thread_removal(sql: Statements, uid: int, revision: int | None) -> str:
     return ";".join(str(clause.compile(dialect=sql.dialect)) for clause in clauses)
 
 
-def _fence(sql: Statements) -> sa.CTE:
+def _fence(sql: Statements) -> sa.Select[Any]:
     # FOR SHARE waits for a takeover under way and then looks again. A plain read would let a stale write through.
-    return statements.fence(sql).with_for_update(read=True).cte("gate")
+    return statements.fence(sql).with_for_update(read=True)
 
 
 def _inserts(sql: Statements, gate: sa.CTE, **shapes: int) -> list[sa.CTE]:

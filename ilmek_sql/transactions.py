@@ -1,0 +1,68 @@
+"""A step whose writes to the application's own tables commit together with its journal entry."""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, TypeVarTuple, overload
+
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from ilmek.errors import GraphError
+from ilmek.runtime.context import Context
+from ilmek.runtime.steps import StepSlot
+from ilmek.storage.rows import EntryRow
+from ilmek_sql.checkpointer import SQLCheckpointer
+from ilmek_sql.fenced import FencedTransaction
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+@overload
+def transaction(
+    ctx: Context[Any], key: str, fn: Callable[[AsyncSession, *Args], Awaitable[T]], *args: *Args, returns: None = None
+) -> Coroutine[Any, Any, T]: ...
+@overload
+def transaction(
+    ctx: Context[Any], key: str, fn: Callable[[AsyncSession, *Args], Awaitable[object]], *args: *Args, returns: type[T]
+) -> Coroutine[Any, Any, T]: ...
+@overload
+def transaction(
+    ctx: Context[Any], key: str, fn: Callable[[AsyncSession, *Args], Awaitable[object]], *args: *Args, returns: object
+) -> Coroutine[Any, Any, Any]: ...
+def transaction(ctx: Context[Any], key: str, fn: Any, *args: Any, returns: object = None) -> Coroutine[Any, Any, Any]:
+    """A step that awaits `fn(session, *args)`, and commits its writes and its result in one fenced transaction.
+
+    The writes happen exactly once. `fn` itself may be called again after a crash or a lost connection.
+    """
+    if not isinstance(ctx, Context):
+        raise GraphError("transaction takes the node's context first: transaction(ctx, key, fn, *args)")
+    checkpointer = ctx._checkpointer
+    if not isinstance(checkpointer, SQLCheckpointer):
+        raise GraphError(
+            f'transaction "{key}" writes to the database that holds the thread; '
+            "run the graph with checkpointer=SQLCheckpointer(url)"
+        )
+    put_off: list[asyncio.CancelledError] = []
+
+    async def work(session: AsyncSession) -> Any:
+        if not isinstance(result := fn(session, *args), Awaitable):
+            raise GraphError(f'the function of transaction "{key}" gets an AsyncSession, so define it with async def')
+        return await result
+
+    async def perform(slot: StepSlot) -> EntryRow:
+        return await FencedTransaction(checkpointer, await checkpointer._driver(), slot, key, put_off).run(work)
+
+    step = ctx._step_through(key, fn, returns, perform)
+    call = _then_cancelled(step, put_off)
+    weakref.finalize(call, step.close)  # a task cancelled before it starts never reaches `step`
+    return call
+
+
+async def _then_cancelled(step: Awaitable[T], put_off: list[asyncio.CancelledError]) -> T:
+    """A cancellation that came during the commit takes effect once the runtime knows that the step is recorded."""
+    try:
+        return await step
+    finally:
+        if put_off:
+            raise put_off[0]

@@ -1,0 +1,67 @@
+"""The other processes of the SQL tests: `python -m tests.sql.programs NAME ARGUMENTS`."""
+
+import asyncio
+import os
+import resource
+import signal
+import sys
+
+import sqlalchemy as sa
+
+from ilmek import LeaseLostError, StorageError, run
+from ilmek_sql import SQLCheckpointer, transaction
+from tests.sql.helpers import counter, one_node
+
+
+async def crowd(url, name):
+    """Open the database when told to, and run three threads five times each."""
+    import alembic.command  # noqa: F401  loaded now, so that the migrations really collide
+
+    print("ready", flush=True)
+    sys.stdin.readline()
+    async with SQLCheckpointer(url) as checkpointer:
+        for _ in range(5):
+            await asyncio.gather(*(run(counter, thread_id=f"{name}-{n}", checkpointer=checkpointer) for n in range(3)))
+
+
+async def full_disk(url):
+    """Record a step that is larger than any file may grow."""
+
+    async def work(state, ctx):
+        await ctx.step("large", lambda: "private" * 1_000_000)
+
+    async with SQLCheckpointer(url, lease=1) as checkpointer:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
+        try:
+            await run(one_node(work), {"n": 7}, thread_id="t", checkpointer=checkpointer)
+        except StorageError as error:
+            print(error)
+
+
+async def order(url, moment, signal_name):
+    """Insert one order in a transaction, and send this process a signal at the given moment."""
+
+    def at(now):
+        if now == moment:
+            print(moment, flush=True)
+            os.kill(os.getpid(), signal.Signals[signal_name])
+
+    async def insert(session):
+        await session.execute(sa.text("INSERT INTO orders VALUES ('first')"))
+        await session.commit()
+        at("inside")
+        sa.event.listen(session.bind.sync_engine, "commit", lambda connection: at("before"))
+
+    async def work(state, ctx):
+        await transaction(ctx, "order", insert)
+        at("after")
+
+    async with SQLCheckpointer(url, lease=0.5) as checkpointer:
+        try:
+            await run(one_node(work), thread_id="t", checkpointer=checkpointer)
+        except LeaseLostError:
+            print("lost")
+
+
+if __name__ == "__main__":
+    asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))
