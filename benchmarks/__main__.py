@@ -1,0 +1,42 @@
+"""Run the benchmarks on a throwaway PostgreSQL, and print Markdown tables."""
+
+import argparse
+import os
+import platform
+import sqlite3
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import chart, scale, speed
+from benchmarks.harness import BACKENDS
+from benchmarks.workloads import SIZES
+from tests.support.postgres import PostgresServer
+
+PARTS = ("speed", "import", "scale")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="draw the speed-ups into this file")
+    for name, choices in (("parts", PARTS), ("backends", BACKENDS), ("engines", speed.ENGINES), ("workloads", SIZES)):
+        parser.add_argument(f"--{name}", nargs="+", choices=list(choices), default=list(choices))
+    args = parser.parse_args()
+    with PostgresServer() as server:
+        [(postgres,)] = server.execute("SHOW server_version")
+        print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, ", end="")
+        print(f"PostgreSQL {postgres.split()[0]}, SQLite {sqlite3.sqlite_version}, ", end="")
+        print(f"LangGraph {version('langgraph')}, DBOS {version('dbos')}\n")
+        if "speed" in args.parts:
+            figures = speed.compare(server, args.rounds, args.backends, args.engines, args.workloads)
+            speed.report(figures)
+            if args.chart:
+                chart.draw(figures, args.chart)
+        if "import" in args.parts:
+            speed.report_imports()
+        if "scale" in args.parts:
+            scale.report(server, args.backends)
+
+
+if __name__ == "__main__":
+    main()
