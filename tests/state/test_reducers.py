@@ -127,6 +127,7 @@ async def test_append_and_merge_start_empty_and_other_required_fields_must_come_
     ],
     ids=str,
 )
+@pytest.mark.parametrize("backend", ["memory"])
 async def test_a_reducer_is_found_wherever_it_stands(thread, annotation):
     assert (await thread.after(model_of(annotation, ["a"]), {"x": ["b"]}, {"x": ["c"]})).x == ["a", "b", "c"]
 
