@@ -39,7 +39,7 @@ class Attempt:
         self._ended = self._closed = self._timed_out = False
         self._in_flight: dict[int, asyncio.Task[Any] | None] = {}
         self._parked: list[asyncio.Future[NoReturn]] = []
-        self._activity = self._refusals = 0
+        self._activity = self._refusals = self._failures_stored = 0
         self._changed: asyncio.Future[None] | None = None
 
     async def run(self, args: Sequence[object]) -> object:
@@ -180,8 +180,10 @@ class Attempt:
     async def prepare_effect(self) -> None:
         lease = self.shared.lease
         # Committed first: after a crash in the fallback, the step that it stood in for must not be tried again.
-        if self.replay.record_failures():
+        self.replay.record_failures()
+        if (staged := self.replay.failures_staged) > self._failures_stored:
             await lease.flush()
+            self._failures_stored = staged
         await lease.confirm()
 
     def end_effect(self, use: Use) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -87,6 +88,7 @@ class Call:
 
     async def _carry_out(self, ledger: Ledger, verdict: Verdict) -> Result[Any] | None:
         runs = verdict is Verdict.RUN and not self._submit
+        claimed = time.monotonic()
         if not await self._commit(ledger, verdict):
             return None
         self._start()
@@ -94,7 +96,7 @@ class Call:
             waits = verdict is Verdict.STORE and ledger.journal.pauses(ledger.now())
             return self._end(ledger.result(self._run_id, "interrupted" if waits else None, now=ledger.now()))
         request = self._request
-        lease = Lease(ledger, self._run_id, self._stop)
+        lease = Lease(ledger, self._run_id, claimed, self._stop)
         shared = Shared(self._run_id, self._options, ledger, lease, self._emitter, self._tracer)
         shared.stopping = self._cancelled
         by_worker = isinstance(request, Recover) and request.max_crashes is not None

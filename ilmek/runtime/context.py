@@ -9,10 +9,9 @@ from typing_extensions import TypeVar
 
 from ilmek.arguments import checked_delay
 from ilmek.errors import ArgumentError, GraphError
-from ilmek.graphs.compiled import Graph, S
+from ilmek.graphs.compiled import Graph, S, check_graph
 from ilmek.runtime import waits
 from ilmek.runtime.attempt import Attempt
-from ilmek.runtime.options import check_graph
 from ilmek.runtime.steps import Perform, Step
 from ilmek.state import codec_for, result_codec, shown_json
 from ilmek.storage import journal as kinds

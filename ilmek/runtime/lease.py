@@ -22,14 +22,15 @@ _BATCH_CHARACTERS = 2**24
 class Lease:
     """After the first failed write, `error` is set, `on_lost` is called, and nothing more is written."""
 
-    def __init__(self, ledger: Ledger, token: str, on_lost: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, token: str, claimed: float, on_lost: Callable[[], None]) -> None:
+        """`claimed` is the monotonic time from before the claim was sent, so the lease lasts at least from then."""
         self.token = token
         self.error: Exception | None = None
         self._ledger = ledger
         self._store = ledger.store
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
-        self._renewed = time.monotonic()
+        self._renewed = claimed
         self._timer: asyncio.TimerHandle | None = None
         self._renewal: asyncio.Task[None] | None = None
         self._flusher: asyncio.Task[None] | None = None
@@ -77,8 +78,11 @@ class Lease:
 
     async def confirm(self) -> None:
         """Before an effect. A process that was frozen past its lease asks first whether the thread is still its own."""
-        if self._store is not None and self.error is None and time.monotonic() - self._renewed > self._store.lease:
-            await asyncio.shield(self._start_renewal(self._store))
+        store = self._store
+        for _ in range(2):  # a renewal already under way may have been answered before the freeze
+            if store is None or self.error is not None or time.monotonic() - self._renewed <= store.lease:
+                break
+            await asyncio.shield(self._start_renewal(store))
         if self.error is not None:
             raise asyncio.CancelledError
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from ilmek.arguments import checked_count, checked_id, checked_seconds
 from ilmek.errors import ArgumentError
-from ilmek.graphs.compiled import Graph
+from ilmek.graphs.compiled import Graph, check_graph
 from ilmek.storage.checkpointer import Checkpointer
 
 Discard = Literal["never", "failed", "always"]
@@ -45,11 +45,6 @@ class Options:
     max_concurrency: int | None
     checkpoint_id: str | None
     request_id: str | None
-
-
-def check_graph(graph: object) -> None:
-    if not isinstance(graph, Graph):
-        raise ArgumentError(f"expected a Graph, not a {type(graph).__name__}; end graph(...) with .compile()")
 
 
 def check_checkpointer(checkpointer: object) -> None:

@@ -31,7 +31,7 @@ class Use:
 
 
 class Replay:
-    __slots__ = ("_counts", "_ledger", "_site", "_strict", "_unrecorded", "_users", "_uses", "violation")
+    __slots__ = ("_counts", "_ledger", "_site", "_strict", "_unrecorded", "_users", "_uses", "failures_staged", "violation")
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -41,6 +41,7 @@ class Replay:
         self._counts: dict[str, int] = {}
         self._users: dict[str, asyncio.Task[Any]] = {}
         self._unrecorded: list[Use] = []  # failures that nothing has followed yet
+        self.failures_staged = 0
         self.violation: NondeterminismError | None = None  # fails the task even if the node catches it
 
     @property
@@ -81,15 +82,13 @@ class Replay:
         use.failure, use.followed_from = load_failure(entry.value), len(self._uses)
         return use.failure
 
-    def record_failures(self) -> bool:
-        """Stage the failures that the node has moved on from; say whether there were any."""
-        if not self._unrecorded:
-            return False
+    def record_failures(self) -> None:
+        """Stage the failures that the node has moved on from."""
         for use in self._unrecorded:
             if use.failure is not None:
                 self._ledger.record(self._site.path, use.key, kinds.FAILURE, dump_failure(use.failure))
-        self._unrecorded = []
-        return True
+                self.failures_staged += 1
+        self._unrecorded.clear()
 
     def conclude(self, error: BaseException | None) -> None:
         """The node returned, or raised `error`."""

@@ -6,11 +6,11 @@ from uuid import UUID
 
 from ilmek.arguments import checked_count, checked_id
 from ilmek.errors import ThreadStateError
-from ilmek.graphs.compiled import Graph, S
+from ilmek.graphs.compiled import Graph, S, check_graph
 from ilmek.results import Snapshot, Thread
 from ilmek.runtime.ledger import Ledger, checkpoint_id, unfinished_nodes
 from ilmek.runtime.opening import check_graph_fits, checkpoint_seq, fence_out, open_thread
-from ilmek.runtime.options import check_checkpointer, check_graph
+from ilmek.runtime.options import check_checkpointer
 from ilmek.runtime.requests import busy
 from ilmek.runtime.timeline import restore, stored_tasks
 from ilmek.storage import chain
