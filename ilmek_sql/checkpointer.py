@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, TypeVar, get_type_hints
 
 from sqlalchemy import URL, ClauseElement
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from ilmek.errors import ArgumentError
+from ilmek.errors import ArgumentError, StorageError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import retrying
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
@@ -26,6 +26,10 @@ from ilmek_sql.statements import HIGHEST, LOWEST, Statements, Values
 _THREAD = 2
 _CHECKPOINT = _THREAD + len(ThreadRow._fields)
 _ENTRY = _CHECKPOINT + len(CheckpointRow._fields)
+_IS_SNAPSHOT = CheckpointRow._fields.index("is_snapshot")
+_FIELD_TYPES = {kind: tuple(get_type_hints(kind).values()) for kind in (ThreadRow, CheckpointRow, EntryRow)}
+
+Row = TypeVar("Row", ThreadRow, CheckpointRow, EntryRow)
 
 
 class SQLCheckpointer(Checkpointer):
@@ -87,8 +91,8 @@ class SQLCheckpointer(Checkpointer):
         if head[_THREAD] is None:
             return Loaded(head[0], None)
         checkpoints = sorted(_checkpoint(row[_CHECKPOINT:_ENTRY]) for row in rows if row[_CHECKPOINT] is not None)
-        entries = sorted(EntryRow._make(row[_ENTRY:]) for row in rows if row[_ENTRY] is not None)
-        return Loaded(head[0], ThreadRow._make(head[_THREAD:_CHECKPOINT]), checkpoints, entries, bool(head[1]))
+        entries = sorted(_checked(EntryRow, row[_ENTRY:]) for row in rows if row[_ENTRY] is not None)
+        return Loaded(head[0], _checked(ThreadRow, head[_THREAD:_CHECKPOINT]), checkpoints, entries, bool(head[1]))
 
     async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
         values = {"uid": uid, "before": HIGHEST if before is None else before, "limit": min(limit, HIGHEST)}
@@ -97,7 +101,7 @@ class SQLCheckpointer(Checkpointer):
     async def read_entries(self, uid: int, *, scope: int | None = None) -> Sequence[EntryRow]:
         first, last = (LOWEST, HIGHEST) if scope is None else (scope, scope)
         rows = await self._read({"uid": uid, "first": first, "last": last}, statements.entries)
-        return sorted(map(EntryRow._make, rows))
+        return sorted(_checked(EntryRow, row) for row in rows)
 
     async def read_threads(
         self, *, graph: str | None, status: str | None, limit: int, after: tuple[int, str] | None
@@ -214,5 +218,11 @@ def _listed(rows: Rows) -> Rows:
 
 
 def _checkpoint(row: Sequence[Any]) -> CheckpointRow:
-    seq, parent, scope, superstep, version, is_snapshot, state, tasks, last_entry, at = row
-    return CheckpointRow(seq, parent, scope, superstep, version, bool(is_snapshot), state, tasks, last_entry, at)
+    return _checked(CheckpointRow, (*row[:_IS_SNAPSHOT], bool(row[_IS_SNAPSHOT]), *row[_IS_SNAPSHOT + 1 :]))
+
+
+def _checked(kind: type[Row], values: Sequence[Any]) -> Row:
+    """SQLite lets any column hold any type."""
+    if not all(map(isinstance, values, _FIELD_TYPES[kind])):
+        raise StorageError("a stored row is damaged; restore the database from a backup, or delete the thread")
+    return kind._make(values)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, QueuePool
+from sqlalchemy import URL, Connection, Pool, PoolProxiedConnection, QueuePool
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
@@ -62,7 +63,7 @@ class Database:
 
     async def connect(self) -> Any:
         """A new asyncpg or aiosqlite connection, which the caller closes."""
-        pooled = await greenlet_spawn(self._template.pool.recreate().connect)
+        pooled = await greenlet_spawn(self._check_out, self._template.pool.recreate())
         connection = pooled.driver_connection
         pooled.detach()
         return connection
@@ -73,12 +74,19 @@ class Database:
         def connected() -> T:
             pool = self._template.pool.recreate()
             try:
-                with Connection(self._template.sync_engine, pool.connect()) as connection:
+                with Connection(self._template.sync_engine, self._check_out(pool)) as connection:
                     return work(connection.execution_options(schema_translate_map=None))
             finally:
                 pool.dispose()
 
         return await greenlet_spawn(connected)
+
+    def _check_out(self, pool: Pool) -> PoolProxiedConnection:
+        error_type = self._template.dialect.loaded_dbapi.Error
+        try:
+            return pool.connect()
+        except error_type as error:  # an engine would wrap it so, and a bare pool does not
+            raise DBAPIError.instance(None, None, error, error_type) from error
 
 
 def _address_of(source: object) -> Address:

@@ -30,7 +30,9 @@ def transaction(
 def transaction(
     ctx: Context[Any], key: str, fn: Callable[[AsyncSession, *Args], Awaitable[object]], *args: *Args, returns: object
 ) -> Coroutine[Any, Any, Any]: ...
-def transaction(ctx: Context[Any], key: str, fn: Any, *args: Any, returns: object = None) -> Coroutine[Any, Any, Any]:
+def transaction(  # type: ignore[misc]  # mypy cannot match *Args with *args: Any
+    ctx: Context[Any], key: str, fn: Callable[..., Any], *args: Any, returns: object = None
+) -> Coroutine[Any, Any, Any]:
     """A step that awaits `fn(session, *args)`, and commits its writes and its result in one fenced transaction.
 
     The writes happen exactly once. `fn` itself may be called again after a crash or a lost connection.

@@ -14,6 +14,7 @@ _FORMS = "use sqlite:///path/to/threads.db or postgresql://user:password@host:54
 _CONNECT_TIMEOUT = 10.0
 _HOST = r"(?:\[[0-9A-Fa-f:.]+\]|[^\s:/?#@,\[\]]*)(?::\d{1,5})?"
 _LOCATION = re.compile(rf"(?P<hosts>{_HOST}(?:,{_HOST})*)(?:/(?P<name>[^?]*))?(?:\?(?P<query>.*))?")
+_OPTION_WITH_FREE_TEXT = re.compile(r"[?&](user|password|passfile|host|dbname|application_name|options|ssl\w+)=")
 _SSL_MODES = {"true": "require", "1": "require", "no-verify": "require", "false": "disable", "0": "disable"}
 # Options of other clients. asyncpg would send them to the server, which refuses a setting that it does not know.
 _IGNORED = re.compile(
@@ -95,7 +96,7 @@ def _postgres(rest: str) -> Address:
 
 def _split_credentials(rest: str) -> tuple[str, re.Match[str]]:
     """A pasted password may hold any character, so it ends at the last `@` that is not in an option's value."""
-    options = re.search(r"\?\w+=", rest)
+    options = _OPTION_WITH_FREE_TEXT.search(rest)
     for end in (options.start() if options else len(rest), len(rest)):
         at = rest.rfind("@", 0, end)
         if location := _LOCATION.fullmatch(rest, at + 1):

@@ -27,6 +27,7 @@ def migrate(schema: str | None, **target: Any) -> None:
         version_table=VERSION_TABLE,
         version_table_schema=schema,
         transactional_ddl=True,
+        dialect_opts={"paramstyle": "named"},  # so that a script does not double a name's percent signs
         **target,
     )
     with context.begin_transaction():
