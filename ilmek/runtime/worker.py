@@ -5,8 +5,8 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
-from datetime import timedelta
+from collections.abc import AsyncIterator, Iterable
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
@@ -24,8 +24,8 @@ from ilmek.storage.listings import ThreadInfo
 logger = logging.getLogger("ilmek")
 
 _PAGE = 100
-_SKIP_SECONDS = 60.0
-_SKIPS_KEPT = 10_000
+_LONGEST_PASS = 1_000
+_ALONE_SECONDS = 30.0
 
 
 class Worker:
@@ -70,8 +70,11 @@ class Worker:
                 raise ArgumentError(f'two graphs are named "{graph.name}"; give a worker the newest version of each')
         if not self._graphs:
             raise ArgumentError("a worker needs at least one graph")
-        self._skipped: OrderedDict[str, float] = OrderedDict()
-        self._suspect: str | None = None
+        self._failures = _Failures(checkpointer.lease)
+        self._floor = _Floor()
+        self._suspect: asyncio.Task[Any] | None = None
+        self._cursors: dict[str, ThreadInfo | None] = dict.fromkeys(self._graphs)
+        self._results = 0
 
     async def serve(self) -> None:
         """Work until cancelled. Then claim nothing more, give the runs `grace` to finish, and queue the rest again."""
@@ -80,69 +83,146 @@ class Worker:
         try:
             while True:
                 try:
-                    await self._claim(runs)
+                    await self._fill(runs)
                 except StorageError as error:
-                    logger.warning("could not look for due threads: %s", error)
+                    logger.warning("could not look for due threads: %s", error, extra=_fields(None))
+                # Each search walks past the threads that cannot be run, so many of those make searches rarer.
+                pause = self._poll * (1 + len(self._failures) / _LONGEST_PASS)
                 if runs:
-                    await asyncio.wait(runs.values(), timeout=self._poll, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait(runs.values(), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
                 else:
-                    await asyncio.sleep(self._poll)
+                    await asyncio.sleep(pause)
                 runs = {thread_id: task for thread_id, task in runs.items() if not task.done()}
         finally:
-            if runs:
-                with contextlib.suppress(asyncio.CancelledError):  # a second cancellation ends the grace
-                    await asyncio.wait(runs.values(), timeout=self._grace)
-                for task in runs.values():
-                    task.cancel()
-                await outlast(*runs.values())
+            await self._stop(set(runs.values()))
 
     async def advance(self, thread_id: str | UUID) -> Result[Any] | None:
         """Continue one thread if it is due, as `serve` would. For a job queue that says which thread to look at.
 
-        Gives `None` if the thread is gone, is not this worker's to run, or failed; a failure is logged and stored.
+        Gives `None` if the thread is gone, is not this worker's to run now, or failed; a failure is logged.
+        Cancelling it leaves the thread `queued`.
         """
         info = await self._checkpointer.describe(thread_id)
-        return await self._continue(info) if info and self._takes(info) else None
+        task = self._start(info) if info else None
+        return await task if task else None
 
-    async def _claim(self, runs: dict[str, asyncio.Task[Any]]) -> None:
-        for graph in list(self._graphs.values()):
-            after = None
-            while len(runs) < self._concurrency:
-                page = await self._checkpointer.due(graph.name, version=graph.version, limit=_PAGE, after=after)
-                for info in page:
-                    if len(runs) < self._concurrency and info.thread_id not in runs and self._takes(info):
-                        runs[info.thread_id] = asyncio.create_task(self._continue(info))
-                        self._graphs[graph.name] = self._graphs.pop(graph.name)  # the other graphs go first next time
-                if len(page) < _PAGE:
-                    break
-                after = page[-1]
+    async def _stop(self, runs: set[asyncio.Task[Any]]) -> None:
+        begun = runs & self._floor.tasks
+        for task in runs - begun:
+            task.cancel()
+        if begun:
+            with contextlib.suppress(asyncio.CancelledError):  # a second cancellation ends the grace
+                await asyncio.wait(begun, timeout=self._grace)
+        for task in begun:
+            task.cancel()
+        await outlast(*runs)
 
-    def _takes(self, info: ThreadInfo) -> bool:
+    async def _fill(self, runs: dict[str, asyncio.Task[Any]]) -> None:
+        if self._results >= _LONGEST_PASS:  # under a backlog no pass ends, and what fell behind a cursor would starve
+            self._cursors, self._results = dict.fromkeys(self._cursors), 0
+        for name in list(self._cursors):
+            if len(runs) < self._concurrency:
+                after = await self._fill_from(self._graphs[name], self._cursors[name], runs)
+                del self._cursors[name]  # the other graphs go first next time
+                self._cursors[name] = after
+
+    async def _fill_from(
+        self, graph: Graph[Any], after: ThreadInfo | None, runs: dict[str, asyncio.Task[Any]]
+    ) -> ThreadInfo | None:
+        """Give the place to go on from, so that threads which stay due cannot keep the others waiting."""
+        limit = self._concurrency + 1
+        while True:
+            page = await self._checkpointer.due(graph.name, version=graph.version, limit=limit, after=after)
+            for info in page:
+                if len(runs) == self._concurrency:
+                    return after
+                if info.thread_id not in runs and (task := self._start(info)):
+                    runs[info.thread_id] = task
+                after = info
+            if len(page) < limit:
+                return None
+            limit = _PAGE
+
+    def _start(self, info: ThreadInfo) -> asyncio.Task[Result[Any] | None] | None:
         graph = self._graphs.get(info.graph)
-        if graph is None or info.version > graph.version or self._skipped.get(info.thread_id, 0) > time.monotonic():
-            return False
-        # A thread that kills its process takes its neighbours with it. Running those that crashed before one at a
-        # time lets the innocent finish, so that only the cause uses up its crashes.
-        if info.status == "stalled" and info.crashes:
-            if self._suspect is not None:
-                return False
-            self._suspect = info.thread_id
-        return True
+        if graph is None or info.version > graph.version or info in self._failures:
+            return None
+        # A thread that kills its process takes its neighbours with it, and only the cause should use up its crashes.
+        # So those that crashed twice run one at a time, and a last chance is had alone.
+        stalled = info.status == "stalled"
+        alone = stalled and info.crashes + 2 == self._max_crashes  # the crash that stalled it is not counted yet
+        suspect = alone or (stalled and info.crashes > 0)
+        if suspect and self._suspect is not None and not self._suspect.done():
+            return None
+        task = asyncio.create_task(self._continue(graph, info, alone))
+        if suspect:
+            self._suspect = task
+        return task
 
-    async def _continue(self, info: ThreadInfo) -> Result[Any] | None:
+    async def _continue(self, graph: Graph[Any], info: ThreadInfo, alone: bool) -> Result[Any] | None:
         options = self._options | RunOptions(thread_id=info.thread_id)
         try:
-            return await Run(self._graphs[info.graph], Recover(self._max_crashes), options)
-        except Exception as error:
-            fields = {"thread_id": info.thread_id, "run_id": None, "node": None}
-            logger.warning("could not finish a thread: %s", type(error).__name__, extra=fields)
-            if isinstance(error, IncompatibleThreadError | StorageError):  # still due, and would be tried in a spin
-                wait = _SKIP_SECONDS if isinstance(error, IncompatibleThreadError) else self._checkpointer.lease
-                self._skipped[info.thread_id] = time.monotonic() + wait
-                self._skipped.move_to_end(info.thread_id)
-                if len(self._skipped) > _SKIPS_KEPT:
-                    self._skipped.popitem(last=False)
+            async with self._floor.turn(alone):
+                result = await Run(graph, Recover(self._max_crashes), options)
+        except (Exception, SystemExit) as error:  # a node's sys.exit() fails its own thread, and no other
+            self._failures.add(info)
+            # A node's message may quote state, and is stored with its thread. These two are stored nowhere.
+            is_ours = isinstance(error, IncompatibleThreadError | StorageError)
+            cause = repr(error) if is_ours else type(error).__name__
+            logger.warning("could not finish thread %r: %s", info.thread_id, cause, extra=_fields(info.thread_id))
             return None
-        finally:
-            if self._suspect == info.thread_id:
-                self._suspect = None
+        self._results += 1
+        return result
+
+
+class _Failures:
+    """Threads whose run failed lately. One that is still due and unchanged would otherwise be tried in a spin."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._ends: OrderedDict[tuple[str, datetime], float] = OrderedDict()
+
+    def add(self, info: ThreadInfo) -> None:
+        self._ends.setdefault((info.thread_id, info.updated_at), time.monotonic() + self._seconds)
+
+    def __contains__(self, info: ThreadInfo) -> bool:
+        self._forget_old()
+        return (info.thread_id, info.updated_at) in self._ends
+
+    def __len__(self) -> int:
+        self._forget_old()
+        return len(self._ends)
+
+    def _forget_old(self) -> None:
+        while self._ends and next(iter(self._ends.values())) <= time.monotonic():
+            self._ends.popitem(last=False)
+
+
+class _Floor:
+    """The runs under way. One at a time may ask to be alone; no run waits on another for long because of that."""
+
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._open = asyncio.Event()
+        self._open.set()
+
+    @contextlib.asynccontextmanager
+    async def turn(self, alone: bool) -> AsyncIterator[None]:
+        task = asyncio.current_task()
+        assert task is not None
+        with contextlib.ExitStack() as stack:
+            while not self._open.is_set():
+                await self._open.wait()
+            if alone:
+                self._open.clear()
+                stack.callback(self._open.set)
+                if self.tasks:
+                    await asyncio.wait(self.tasks, timeout=_ALONE_SECONDS)
+                stack.callback(asyncio.get_running_loop().call_later(_ALONE_SECONDS, self._open.set).cancel)
+            self.tasks.add(task)
+            stack.callback(self.tasks.remove, task)
+            yield
+
+
+def _fields(thread_id: str | None) -> dict[str, str | None]:
+    return {"thread_id": thread_id, "run_id": None, "node": None}
