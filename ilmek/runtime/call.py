@@ -9,6 +9,7 @@ from typing import Any
 
 from ilmek.errors import ArgumentError
 from ilmek.graphs.compiled import Graph
+from ilmek.logs import log
 from ilmek.results import Result
 from ilmek.runtime.admission import Admission
 from ilmek.runtime.emitter import Emitter
@@ -21,8 +22,6 @@ from ilmek.runtime.requests import Answer, Recover, Request, Verdict
 from ilmek.runtime.tasks import outlast
 from ilmek.runtime.tracing import NO_SPAN, current_tracer, span
 from ilmek.storage.listings import Status
-
-logger = logging.getLogger("ilmek")
 
 
 class Call:
@@ -119,8 +118,7 @@ class Call:
                 f"its process crashed or froze {ledger.row.crashes} times in a row with no progress; "
                 "mend the node, then call recover"
             )
-            fields = {"thread_id": ledger.row.thread_id, "run_id": self._run_id, "node": None}
-            logger.error("giving up on a thread: %s", error, extra=fields)
+            log(logging.ERROR, "giving up on a thread: %s", error, thread_id=ledger.row.thread_id, run_id=self._run_id)
         return await ledger.transition(status, lease=lease, error=error, request_id=self._admission.request_id)
 
     def _start(self) -> None:

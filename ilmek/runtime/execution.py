@@ -100,7 +100,8 @@ class Execution:
         if failure is not None:
             self._shared.log(logging.INFO, "run failed with %s", type(failure).__name__, node=failed_node)
             error = summary_of(failure) + (f' (in node "{failed_node}")' if failed_node else "")
-        answers_came = False
+        # If the pauses that held a task back have gone, it can run.
+        go_on = self._shared.waking is not None and self._shared.waking.paused
         while True:
             status: Status
             if failure is not None:
@@ -110,10 +111,10 @@ class Execution:
             elif ledger.journal.pauses():
                 status = "interrupted"
             else:
-                status = "running" if answers_came else "sleeping"
+                status = "running" if go_on else "sleeping"
             if await self._lease.transition(status, error):
                 break
-            answers_came = True
+            go_on = True
         if halt.waits and (emitter := self._shared.emitter):
             emitter.emit("checkpoint", (), checkpoint_id=ledger.checkpoint_id)
         for _, wait in halt.waits.values():

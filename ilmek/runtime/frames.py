@@ -1,10 +1,10 @@
 """Where a task stands: in which run, in which graph of it, in which superstep."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ilmek.graphs.compiled import Node
+from ilmek.logs import log
 from ilmek.runtime.emitter import Emitter
 from ilmek.runtime.lease import Lease
 from ilmek.runtime.ledger import Ledger
@@ -14,8 +14,6 @@ from ilmek.storage.journal import Slot, Wait
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
-
-logger = logging.getLogger("ilmek")
 
 
 @dataclass(slots=True)
@@ -32,9 +30,7 @@ class Shared:
     stopping: bool = False
 
     def log(self, level: int, message: str, *args: object, node: str | None = None) -> None:
-        if logger.isEnabledFor(level):
-            fields = {"thread_id": self.options.thread_id, "run_id": self.run_id, "node": node}
-            logger.log(level, message, *args, extra=fields)
+        log(level, message, *args, thread_id=self.options.thread_id, run_id=self.run_id, node=node)
 
 
 @dataclass(slots=True)

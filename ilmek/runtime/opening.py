@@ -6,6 +6,7 @@ from typing import Any
 
 from ilmek.errors import ThreadStateError
 from ilmek.graphs.compiled import Graph
+from ilmek.logs import log
 from ilmek.runtime.ledger import Ledger
 from ilmek.runtime.timeline import Timeline, check_version, incompatible, stored_tasks
 from ilmek.storage import journal as kinds
@@ -14,8 +15,6 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import commit, new_stamps, read_state
 from ilmek.storage.journal import Journal
 from ilmek.storage.rows import Loaded, ThreadRow, Transition
-
-logger = logging.getLogger("ilmek")
 
 _PROGRESS_KINDS = frozenset({kinds.STEP, kinds.ANSWER, kinds.CHECKPOINT})
 
@@ -100,5 +99,4 @@ async def fence_out(store: Checkpointer, loaded: Loaded) -> None:
         progress=progress,
     )
     if await commit(store, Transition(fenced)):
-        fields = {"thread_id": row.thread_id, "run_id": row.lease, "node": None}
-        logger.warning("taking over a thread whose run stopped renewing its lease", extra=fields)
+        log(logging.WARNING, "taking over a thread whose lease has lapsed", thread_id=row.thread_id, run_id=row.lease)

@@ -31,7 +31,17 @@ class Use:
 
 
 class Replay:
-    __slots__ = ("_counts", "_ledger", "_site", "_strict", "_unrecorded", "_users", "_uses", "failures_staged", "violation")
+    __slots__ = (
+        "_counts",
+        "_ledger",
+        "_site",
+        "_strict",
+        "_unrecorded",
+        "_users",
+        "_uses",
+        "failures_staged",
+        "violation",
+    )
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -130,5 +140,5 @@ class Replay:
             if key in entries and (path, key) not in ledger.journal.exempt:
                 ledger.record(path, key, kinds.EXEMPT)
         for use in forgotten:
-            if (entry := entries.get(use.key)) and entry.kind == kinds.FAILURE:
-                ledger.record(path, use.key, kinds.FORGOTTEN)
+            if entry := entries.get(use.key):  # a failed subgraph keeps its place, to resume if it is called again
+                ledger.record(path, use.key, kinds.FORGOTTEN if entry.kind == kinds.FAILURE else kinds.EXEMPT)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import ParamSpec, TypeVar
 
 from ilmek.errors import StorageError
+from ilmek.logs import log
 from ilmek.storage.port import Port, TransientStorageError
 from ilmek.storage.rows import Loaded, Transition
 
@@ -16,8 +17,6 @@ T = TypeVar("T")
 
 _STAMP_LENGTH = 12
 _STAMPS_KEPT = 16
-
-logger = logging.getLogger("ilmek")
 
 
 async def retrying(port: Port, call: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -32,7 +31,7 @@ async def retrying(port: Port, call: Callable[P, Awaitable[T]], /, *args: P.args
             if delay and left <= 0:
                 raise StorageError(f"gave up on the database after {port.lease:g} seconds: {error}") from error
             if not delay:
-                logger.warning("retrying a database call: %s", error)
+                log(logging.WARNING, "retrying a database call: %s", error)
         await asyncio.sleep(min(delay, left))
         delay = min(delay * 2 + 0.01, 0.5)
 
