@@ -54,6 +54,7 @@ class Site:
     name: str
     path: str
     index: int
+    left_waiting: "Halt | None" = None  # pauses in the subgraphs whose failure ended its latest attempt
 
     def emit(self, type: str, **fields: Any) -> None:
         if (emitter := self.frame.shared.emitter) is not None:

@@ -50,6 +50,7 @@ async def _attempt(site: Site, task: Task, timeline: Timeline) -> Finished | Hal
         given = timeline.values.view()
     else:
         given = node.input.decode(task.input, f'the input sent to "{node.name}"')
+    site.left_waiting = None
     attempt = Attempt(site)
     returned = await attempt.run((given, Context(attempt)) if node.takes_context else (given,))
     if returned is HALTED and attempt.halt is not None:

@@ -6,8 +6,9 @@ from typing import Any
 
 from ilmek.errors import NondeterminismError
 from ilmek.runtime.failures import chain_of, dump_failure, load_failure
-from ilmek.runtime.frames import Site
+from ilmek.runtime.frames import Halt, Site
 from ilmek.storage import journal as kinds
+from ilmek.storage.journal import call_path, with_callers
 from ilmek.storage.rows import EntryRow
 
 _NAMES = {
@@ -28,6 +29,7 @@ class Use:
     entry: EntryRow | None  # as recorded before this attempt
     failure: Exception | None = None
     followed_from: int = 0  # the index of the first use that could have seen the failure
+    halt: Halt | None = None  # for a subgraph, its tasks that wait
 
 
 class Replay:
@@ -98,7 +100,18 @@ class Replay:
             if use.failure is not None:
                 self._ledger.record(self._site.path, use.key, kinds.FAILURE, dump_failure(use.failure))
                 self.failures_staged += 1
+                if use.halt is not None:
+                    self._close_waits_in(use.key)
         self._unrecorded.clear()
+
+    def _close_waits_in(self, call: str) -> None:
+        """Nobody will read the answers of a subgraph that the node has moved on from."""
+        ledger, prefix = self._ledger, call_path(self._site.path, call) + "/"
+        for task, key in [slot for slot in ledger.journal.open if slot[0].startswith(prefix)]:
+            ledger.record(task, key, kinds.FORGOTTEN)
+            for halted in with_callers(task):
+                if halted.startswith(prefix):
+                    ledger.record(halted, kinds.OUTCOME, kinds.FORGOTTEN)
 
     def conclude(self, error: BaseException | None) -> None:
         """The node returned, or raised `error`."""
@@ -116,9 +129,11 @@ class Replay:
                 "decide only on the state and on step results, or pass strict=False if the code changed on purpose"
             )
             return
-        for key in unasked:
+        for key, entry in list(self._entries.items()):
             if (path, key) in journal.open:
                 self._ledger.record(path, key, kinds.FORGOTTEN)
+            elif entry.kind == kinds.CALL:
+                self._close_waits_in(key)
 
     def _forget_failures(self, escaped: set[int], unasked: list[str]) -> None:
         last_kept = max((use.index for use in self._uses if use.failure is None), default=-1)
@@ -130,6 +145,9 @@ class Replay:
                 if id(use.failure) in escaped or not (last_kept >= use.followed_from or (replayed and unasked)):
                     forgotten.append(use)
                     use.failure = None
+                    if use.halt is not None:
+                        self._site.left_waiting = self._site.left_waiting or Halt()
+                        self._site.left_waiting.absorb(use.halt)
         self.record_failures()
         if not forgotten:
             return

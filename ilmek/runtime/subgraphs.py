@@ -80,6 +80,7 @@ async def _run(attempt: Attempt, use: Use, path: str, timeline: Timeline) -> Hal
             raise out_of_supersteps(timeline, shared)
         frame = Frame(shared, timeline.head.superstep, remaining, _prefix(path, timeline), ns, order)
         superstep = Superstep(frame, timeline)
+        use.halt = superstep.halt
         if (folded := await superstep.run()) is None:
             return superstep.halt
         _record(shared.ledger, path, timeline.advance(*folded, at=shared.ledger.now(), completed=True))

@@ -101,6 +101,7 @@ class Superstep:
                 raise
             except BaseException as error:
                 self._failures[site.index] = (site, error)
+                self.halt.absorb(site.left_waiting or Halt())
                 site.emit("node_error", error=summary_of(error))
             finally:
                 if not isinstance(outcome, Halt) and self._ledger.journal.outcome(site.path):
