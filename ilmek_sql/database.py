@@ -15,6 +15,8 @@ from ilmek_sql.urls import Address, parse_url, sqlite_path
 
 T = TypeVar("T")
 
+# Seconds. Firewalls and load balancers forget a quiet connection without telling either end, some after four minutes.
+LONGEST_IDLE = 180
 _DEFAULT_CONNECTIONS = 5
 _MAX_IDENTIFIER_BYTES = 63
 
@@ -43,7 +45,13 @@ class Database:
 
     def create_engine(self) -> AsyncEngine:
         try:
-            return create_async_engine(self._address.url, connect_args=self._address.connect_args, hide_parameters=True)
+            return create_async_engine(
+                self._address.url,
+                connect_args=self._address.connect_args,
+                hide_parameters=True,
+                pool_recycle=LONGEST_IDLE,
+                pool_timeout=None,
+            )
         except ValueError as error:
             raise StorageError(f"an option in the URL of {self} is wrong: {error}") from None
 

@@ -20,6 +20,9 @@ _THREAD_PARAMETERS = [f"threads_{name}" for name in ThreadRow._fields]
 class Driver(ABC):
     """The connections of one event loop. Methods raise the driver's own exceptions."""
 
+    patience: float | None = None
+    """Seconds of silence after which a connection counts as dead."""
+
     def __init__(self, database: Database, sql: Statements, lease: float) -> None:
         self.database = database
         self.sql = sql

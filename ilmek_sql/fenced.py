@@ -86,7 +86,8 @@ class FencedTransaction:
 
     async def _execute(self, statement: sa.Executable, values: statements.Values | None = None) -> sa.CursorResult[Any]:
         values = {"uid": self._slot.uid, "held": self._slot.lease} if values is None else values
-        return await self._connection.execute(statement, values, execution_options=_OUR_OPTIONS)
+        async with asyncio.timeout(self._driver.patience):
+            return await self._connection.execute(statement, values, execution_options=_OUR_OPTIONS)
 
     async def _stored_entry(self) -> EntryRow | None:
         """The entry of an earlier attempt whose reply was lost. Under another holder, the slot may be another's."""
@@ -155,7 +156,7 @@ class FencedTransaction:
 
     async def _commit(self, stack: AsyncExitStack) -> None:
         try:
-            async with stack:
+            async with stack, asyncio.timeout(self._driver.patience):
                 await self._connection.commit()
         except DRIVER_ERRORS as error:
             if not (is_disconnect(error) and await self._went_through()):

@@ -1,13 +1,14 @@
 """PostgreSQL through asyncpg, on a few connections that the checkpointer keeps to itself."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from ilmek.storage.rows import CheckpointRow, EntryRow, Transition
 from ilmek_sql import postgres_writes
-from ilmek_sql.database import Database
+from ilmek_sql.database import LONGEST_IDLE, Database
 from ilmek_sql.driver import Driver, Rows, thread_values
 from ilmek_sql.failures import DRIVER_ERRORS
 from ilmek_sql.postgres_writes import bind_rows
@@ -15,7 +16,6 @@ from ilmek_sql.statements import Statement, Statements, Values
 
 T = TypeVar("T")
 
-# Seconds of silence after which a connection counts as dead.
 _LEAST_PATIENCE = 20.0
 _LEAST_URGENT_PATIENCE = 1.0
 _REMOVAL_PATIENCE = 600.0
@@ -37,6 +37,7 @@ class _Connection:
         self.raw = raw
         self._prepared: dict[str, Any] = {}
         self._is_direct = False
+        self.idle_since = 0.0
 
     async def detect_pooler(self, timeout: float) -> None:
         """A pooler makes up the process id that it greets a client with. Behind one, a session keeps nothing."""
@@ -83,7 +84,7 @@ class PostgresDriver(Driver):
         super().__init__(database, sql, lease)
         self._idle: list[_Connection] = []
         self._slots = asyncio.Semaphore(database.max_connections)
-        self._patience = max(lease, _LEAST_PATIENCE)
+        self.patience: float = max(lease, _LEAST_PATIENCE)
 
     async def open(self) -> None:
         """Connections are made as they are needed."""
@@ -99,13 +100,13 @@ class PostgresDriver(Driver):
             await super().close()
 
     async def read(self, statement: Statement, values: Values) -> Rows:
-        return await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self._patience)
+        return await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self.patience)
 
     async def read_page(self, statement: Statement, values: Values) -> Rows:
-        return await self._run(_Connection.fetch_page, statement.sql, statement.arguments(values), self._patience)
+        return await self._run(_Connection.fetch_page, statement.sql, statement.arguments(values), self.patience)
 
     async def write(self, statement: Statement, values: Values, *, urgent: bool = False) -> int:
-        patience = max(self.lease / 4, _LEAST_URGENT_PATIENCE) if urgent else self._patience
+        patience = max(self.lease / 4, _LEAST_URGENT_PATIENCE) if urgent else self.patience
         return await self._run(_Connection.count, statement.sql, statement.arguments(values), patience)
 
     async def transition(self, transition: Transition, duration: int) -> bool:
@@ -119,7 +120,7 @@ class PostgresDriver(Driver):
             bind_rows(values, "requests", () if transition.request_id is None else [(transition.request_id,)]),
             bind_rows(values, "closed", [(token,) for token in transition.closed]),
         )
-        return bool(await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self._patience))
+        return bool(await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self.patience))
 
     async def append(
         self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoints: Sequence[CheckpointRow]
@@ -128,10 +129,10 @@ class PostgresDriver(Driver):
         shape = bind_rows(values, "journal", entries), bind_rows(values, "checkpoints", checkpoints)
         if len(entries) + len(checkpoints) == 1:
             statement = self.sql.get(postgres_writes.lone_row, "journal" if entries else "checkpoints")
-            if await self._run(_Connection.count, statement.sql, statement.arguments(values), self._patience):
+            if await self._run(_Connection.count, statement.sql, statement.arguments(values), self.patience):
                 return True
         statement = self.sql.get(postgres_writes.append, *shape)
-        return bool(await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self._patience))
+        return bool(await self._run(_Connection.fetch, statement.sql, statement.arguments(values), self.patience))
 
     async def drop_thread(self, uid: int, revision: int | None) -> bool:
         script = postgres_writes.thread_removal(self.sql, uid, revision)
@@ -157,13 +158,16 @@ class PostgresDriver(Driver):
             if self.closed:
                 connection.raw.terminate()
             else:
+                connection.idle_since = time.monotonic()
                 self._idle.append(connection)
             return result
 
     def _take_idle(self) -> _Connection | None:
         while self._idle:
-            if not (connection := self._idle.pop()).raw.is_closed():
+            connection = self._idle.pop()
+            if not connection.raw.is_closed() and time.monotonic() - connection.idle_since < LONGEST_IDLE:
                 return connection
+            connection.raw.terminate()
         return None
 
     def _drop_idle(self) -> None:
@@ -171,7 +175,7 @@ class PostgresDriver(Driver):
             self._idle.pop().raw.terminate()
 
     async def _connect(self, timeout: float) -> _Connection:
-        async with asyncio.timeout(self._patience):
+        async with asyncio.timeout(self.patience):
             connection = _Connection(await self.database.connect())
         try:
             await connection.detect_pooler(timeout)

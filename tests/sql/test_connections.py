@@ -23,11 +23,11 @@ def backend(request):
     return request.param
 
 
-def connection_count(url):
+def connections(url):
     if url.startswith("sqlite"):  # aiosqlite has a thread for each
-        return sum("_connection_worker_thread" in thread.name for thread in threading.enumerate())
+        return {thread for thread in threading.enumerate() if "_connection_worker_thread" in thread.name}
     others = "datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"
-    return query(url, f"SELECT count(*) FROM pg_stat_activity WHERE {others}")[0][0]
+    return set(query(url, f"SELECT pid FROM pg_stat_activity WHERE {others}"))
 
 
 async def select_one(session):
@@ -39,7 +39,7 @@ async def add_in_transaction(state, ctx):
 
 
 def test_one_checkpointer_serves_many_event_loops_and_leaves_nothing_open(database_url):
-    checkpointer, before = SQLCheckpointer(database_url), connection_count(database_url)
+    checkpointer, before = SQLCheckpointer(database_url), connections(database_url)
 
     def turns(thread_id):
         calls = (run(one_node(add_in_transaction), thread_id=thread_id, checkpointer=checkpointer) for _ in range(3))
@@ -47,20 +47,20 @@ def test_one_checkpointer_serves_many_event_loops_and_leaves_nothing_open(databa
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(turns, "abc")) == [[1, 2, 3]] * 3
-    asyncio.run(until(lambda: connection_count(database_url) <= before))
+    asyncio.run(until(lambda: connections(database_url) <= before))
     gc.collect()
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
 async def test_its_connections_end_with_it(database_url, ending):
-    checkpointer, before = SQLCheckpointer(database_url), connection_count(database_url)
+    checkpointer, before = SQLCheckpointer(database_url), connections(database_url)
     await asyncio.gather(*(checkpointer.threads() for _ in range(20)))
-    await until(lambda: before < connection_count(database_url) <= before + 5)
+    await until(lambda: 0 < len(connections(database_url) - before) <= 5)
     if ending == "closed":
         await checkpointer.aclose()
     else:
         del checkpointer
-    await until(lambda: connection_count(database_url) <= before)
+    await until(lambda: connections(database_url) <= before)
 
 
 async def test_it_can_be_used_again_after_closing(checkpointer):

@@ -120,6 +120,15 @@ async def test_a_connection_that_goes_silent_is_replaced(storage_url):
         assert await checkpointer.write_append(1, "held", [entry(1)])
 
 
+@only_postgres
+async def test_a_connection_left_idle_for_long_is_not_trusted(storage_url, monkeypatch):
+    async with Relay(storage_url) as relay, SQLCheckpointer(relay.url, lease=2) as checkpointer:
+        await checkpointer.write_transition(Transition(HELD))
+        relay.silence()
+        monkeypatch.setattr("ilmek_sql.postgres.LONGEST_IDLE", 0)
+        assert await checkpointer.write_renewal(1, "held")
+
+
 def waiting_count(url):
     sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
     return query(url, sql)[0][0]
@@ -158,12 +167,11 @@ async def test_a_locked_file_is_waited_for_and_then_an_error(storage_url, make_c
     assert (await patient).state.n == 1
 
 
-@only_sqlite
-async def test_a_write_past_the_disks_end_keeps_what_was_committed(storage_url, checkpointer):
-    async with program("full_disk", storage_url) as process:
+async def test_a_write_past_the_disks_end_keeps_what_was_committed(sqlite_url):
+    async with program("full_disk", sqlite_url) as process:
         message = (await process.stdout.read()).decode()
     assert "free space" in message and "private" not in message
-    assert (await recover(counter, thread_id="t", checkpointer=checkpointer)).state.n == 8
+    assert (await recover(counter, thread_id="t", checkpointer=SQLCheckpointer(sqlite_url))).state.n == 8
 
 
 async def test_a_full_file_fails_only_the_write_that_does_not_fit(sqlite_url):

@@ -275,6 +275,21 @@ async def test_a_disturbed_commit_is_recorded_once(url, reply_lost, cancelled):
     assert (len(calls), len(deadlines), orders(url)) == (1, 1 + cancelled, ["order"])
 
 
+@only_postgres
+async def test_a_commit_that_is_never_answered_is_looked_up(url, monkeypatch):
+    async def silence():
+        relay.silence()
+
+    async def place(session):
+        relay.on_reply(b"COMMIT", silence)
+        return await add(session)
+
+    monkeypatch.setattr("ilmek_sql.postgres._LEAST_PATIENCE", 0)
+    async with Relay(url) as relay, SQLCheckpointer(relay.url, lease=1) as checkpointer:
+        assert (await run(transacting(place), checkpointer=checkpointer)).state.n == 1
+    assert orders(url) == ["order"]
+
+
 @pytest.mark.parametrize("store", [None, InMemoryCheckpointer()])
 async def test_it_needs_a_sql_checkpointer(store):
     with pytest.raises(GraphError, match="SQLCheckpointer"):
