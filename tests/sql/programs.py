@@ -1,6 +1,7 @@
 """The other processes of the SQL tests: `python -m tests.sql.programs NAME ARGUMENTS`."""
 
 import asyncio
+import multiprocessing
 import os
 import resource
 import signal
@@ -13,15 +14,29 @@ from ilmek_sql import SQLCheckpointer, transaction
 from tests.sql.helpers import counter, one_node
 
 
-async def crowd(url, name):
-    """Open the database when told to, and run three threads five times each."""
+def crowd(url):
+    """Eight processes open the database at one instant, and each runs three threads five times."""
     import alembic.command  # noqa: F401  loaded now, so that the migrations really collide
 
-    print("ready", flush=True)
-    sys.stdin.readline()
-    async with SQLCheckpointer(url) as checkpointer:
-        for _ in range(5):
-            await asyncio.gather(*(run(counter, thread_id=f"{name}-{n}", checkpointer=checkpointer) for n in range(3)))
+    async def work(name):
+        async with SQLCheckpointer(url) as checkpointer:
+            for _ in range(5):
+                await asyncio.gather(
+                    *(run(counter, thread_id=f"{name}-{n}", checkpointer=checkpointer) for n in range(3))
+                )
+
+    def member(name):
+        together.wait(60)
+        asyncio.run(work(name))
+
+    forking = multiprocessing.get_context("fork")  # spares seven interpreters their imports
+    together = forking.Barrier(8)
+    members = [forking.Process(target=member, args=(name,)) for name in range(8)]
+    for process in members:
+        process.start()
+    for process in members:
+        process.join()
+    print(*(process.exitcode for process in members))
 
 
 async def full_disk(url):
@@ -64,4 +79,5 @@ async def order(url, moment, signal_name):
 
 
 if __name__ == "__main__":
-    asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))
+    if coroutine := globals()[sys.argv[1]](*sys.argv[2:]):
+        asyncio.run(coroutine)

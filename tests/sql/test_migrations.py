@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
 
 import pytest
 import sqlalchemy as sa
@@ -161,13 +160,8 @@ async def test_an_applications_own_history_lives_beside_ours(database_url, tmp_p
 
 
 async def test_eight_processes_open_one_empty_database_and_run(database_url):
-    async with AsyncExitStack() as stack:
-        processes = [await stack.enter_async_context(program("crowd", database_url, n)) for n in range(8)]
-        for process in processes:
-            assert await process.stdout.readline() == b"ready\n"
-        for process in processes:
-            process.stdin.close()
-        assert [await process.wait() for process in processes] == [0] * 8
+    async with program("crowd", database_url) as process:
+        assert (await process.stdout.read()).split() == [b"0"] * 8
     async with SQLCheckpointer(database_url, migrate=False) as checkpointer:
         ids = [info.thread_id for info in await checkpointer.threads()]
         assert [await checkpointer.stored_state(each) for each in ids] == [{"n": 5}] * 24
