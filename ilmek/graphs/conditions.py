@@ -1,6 +1,7 @@
 """The `when` of an edge in a spec: a guard that is data."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from ilmek.errors import GraphError
 
 OPERATORS = {"eq": "=", "neq": "≠", "in": "in", "gt": ">", "lt": "<", "truthy": "is"}
+_NUMERAL = re.compile(r"\s*[-+]?\d+([.,]\d+)?\s*")
 _LONGEST_SHOWN = 60
 
 
@@ -36,6 +38,8 @@ class Condition:
             raise ValueError(f'"truthy" takes true or false, not {shown(operand)}')
         if operator in ("gt", "lt") and _kind(operand) not in ("number", "string"):
             raise ValueError(f'"{operator}" takes a number or a string, not {shown(operand)}')
+        if operator in ("gt", "lt") and isinstance(operand, str) and _NUMERAL.fullmatch(operand):
+            raise ValueError(f'"{operator}" would compare {shown(operand)} as text, where "10" < "9"; drop the quotes')
         return cls(when["channel"], operator, operand)
 
     def __call__(self, state: object) -> bool:
