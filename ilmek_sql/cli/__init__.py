@@ -1,0 +1,27 @@
+"""The `ilmek` command. It is built on the public API, and nothing else imports it."""
+
+from ilmek_sql.cli import deploys, listings, maintenance, runs
+from ilmek_sql.cli.command import Program, shared_options
+
+__all__ = ["main"]
+
+main = Program(
+    "ilmek",
+    help="Inspect and operate ilmek threads in SQLite or PostgreSQL.",
+    params=shared_options(database=True, app=True, deps=True),
+    commands=[
+        listings.threads,
+        listings.pending,
+        listings.show,
+        runs.answer,
+        runs.recover,
+        runs.cancel,
+        runs.worker,
+        deploys.db,
+        deploys.check,
+        deploys.draw,
+        maintenance.prune,
+        maintenance.expire,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
+)

@@ -1,0 +1,3 @@
+from ilmek_sql.cli import main
+
+main(prog_name="ilmek")

@@ -1,0 +1,140 @@
+"""`answer`, `recover`, `cancel` and `worker`, which move threads on."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import click
+
+import ilmek
+from ilmek_sql.cli.command import Invocation, command, existing_thread
+from ilmek_sql.cli.failures import Failure, summary_of
+from ilmek_sql.cli.listings import print_pauses
+from ilmek_sql.cli.parameters import COUNT, FINISHED, json_answer, seconds
+from ilmek_sql.cli.text import in_words
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+logger = logging.getLogger("ilmek.cli")
+
+
+def _run_options(work: F) -> F:
+    work = click.option("--strict/--no-strict", default=True, help="Refuse a replay that skips a recorded step.")(work)
+    work = click.option("--max-concurrency", type=COUNT, metavar="N", help="Tasks at once in each run.")(work)
+    return click.option("--recursion-limit", type=COUNT, default=100, metavar="N", help="Supersteps in each run.")(work)
+
+
+# Unknown options are kept as arguments, so that -5 is an answer.
+@command(app=True, deps=True, context_settings={"ignore_unknown_options": True})
+@click.argument("thread_id", metavar="THREAD")
+@click.argument("text", metavar="JSON")
+@click.option("--id", "--token", "pause", metavar="ID_OR_TOKEN", help="The pause to answer, if several are open.")
+@click.option("--submit", is_flag=True, help="Store the answer, and leave the run to a worker.")
+@_run_options
+async def answer(
+    invocation: Invocation, thread_id: str, text: str, pause: str | None, submit: bool, **options: Any
+) -> None:
+    """Answer an open pause and continue the thread.
+
+    JSON is a value such as true, 42, '"some text"' or '{"approve": true}', or - to read it from standard input.
+    """
+    value = json_answer(text)
+    async with invocation.checkpointer() as checkpointer:
+        graph = invocation.application.graph((await existing_thread(checkpointer, thread_id)).graph)
+        if pause is None and len(await checkpointer.pending(thread_id=thread_id, limit=2)) > 1:
+            raise Failure(
+                f'thread "{thread_id}" has several open pauses; pass --id with an id or token from `ilmek pending`'
+            )
+        async with invocation.application.deps() as deps:
+            options |= {"thread_id": thread_id, "checkpointer": checkpointer, "deps": deps}
+            if pause is None:
+                run = ilmek.resume(graph, value, **options)
+            else:
+                run = ilmek.resume_keyed(graph, {pause: value}, **options)
+            await _report(invocation, thread_id, run.submit() if submit else run)
+
+
+@command(app=True, deps=True)
+@click.argument("thread_id", metavar="THREAD")
+@_run_options
+async def recover(invocation: Invocation, thread_id: str, **options: Any) -> None:
+    """Continue a thread that failed, is queued or is due."""
+    async with invocation.checkpointer() as checkpointer:
+        info = await existing_thread(checkpointer, thread_id)
+        graph = invocation.application.graph(info.graph)
+        if info.status == "running":
+            invocation.output.remark("Another run holds the thread; waiting to see whether its lease lapses.")
+        async with invocation.application.deps() as deps:
+            run = ilmek.recover(graph, thread_id=thread_id, checkpointer=checkpointer, deps=deps, **options)
+            await _report(invocation, thread_id, run)
+
+
+async def _report(invocation: Invocation, thread_id: str, run: Awaitable[ilmek.Result[Any]]) -> None:
+    try:
+        result = await run
+    except ilmek.ThreadBusyError as error:
+        raise Failure(
+            f'a live run holds thread "{thread_id}"; let it finish, or stop it with `ilmek cancel`'
+        ) from error
+    except ilmek.IlmekError:
+        raise
+    except (Exception, SystemExit) as error:
+        lacks_deps = not invocation.application.has_deps and "NoneType" in str(error)
+        fix = "if the graph needs deps, pass --deps to `ilmek recover`" if lacks_deps else "`ilmek recover` tries again"
+        raise Failure(f'thread "{thread_id}" failed with {summary_of(error)}; {fix}') from error
+    output = invocation.output
+    output.result(
+        f'Thread "{thread_id}" is {result.status}.',
+        thread_id=thread_id,
+        status=result.status,
+        pending=result.pending,
+        run_id=result.run_id,
+        checkpoint_id=result.checkpoint_id,
+    )
+    if not output.wants_json:
+        print_pauses(output, result.pending)
+
+
+@command()
+@click.argument("thread_id", metavar="THREAD")
+async def cancel(invocation: Invocation, thread_id: str) -> None:
+    """Stop a thread and drop its pauses and timers."""
+    async with invocation.checkpointer() as checkpointer:
+        before = await existing_thread(checkpointer, thread_id)
+        await checkpointer.cancel(thread_id)
+        status = (await existing_thread(checkpointer, thread_id)).status
+    verb = "was already" if before.status in FINISHED else "is"
+    invocation.output.result(f'Thread "{thread_id}" {verb} {status}.', thread_id=thread_id, status=status)
+
+
+def _duration_option(name: str, default: str, help: str) -> Callable[[F], F]:
+    return click.option(name, type=seconds, default=default, metavar="DURATION", help=help)
+
+
+@command(app=True, deps=True, log_level=logging.INFO)
+@click.option("--concurrency", type=COUNT, default=10, metavar="N", help="Threads at once.")
+@_duration_option("--grace", "20s", "How long runs may take to finish after a signal.")
+@_duration_option("--poll", "250ms", "How often to look for work.")
+@_duration_option("--lease", "30s", "How long this process keeps its threads if it dies.")
+@click.option("--max-crashes", type=COUNT, default=5, metavar="N", help="Crashes in a row that fail a thread.")
+@_run_options
+async def worker(invocation: Invocation, lease: float, **options: Any) -> None:
+    """Run threads that are queued, stalled or due.
+
+    On SIGTERM or Ctrl-C it claims no more, lets its runs finish within --grace, and queues the rest again. A second
+    signal ends the grace at once.
+    """
+    application = invocation.application
+    async with invocation.checkpointer(lease=lease) as checkpointer, application.deps() as deps:
+        serving = asyncio.create_task(ilmek.Worker(application.graphs.values(), checkpointer, deps, **options).serve())
+        logger.info("serving %s", application.graph_names())
+        try:
+            await asyncio.wait([serving])
+        except asyncio.CancelledError:
+            serving.cancel()
+            logger.info("stopping: runs have %s to finish", in_words(options["grace"]))
+        with suppress(asyncio.CancelledError):
+            await serving
+    logger.info("stopped")
