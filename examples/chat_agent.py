@@ -30,7 +30,7 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.test import TestModel
 
 import ilmek
-from ilmek import END, START, Append, Checkpointer, Context, Pending, Run, RunOptions, Send, Update
+from ilmek import END, START, Append, Checkpointer, Context, Lossy, Pending, Run, RunOptions, Send, Update
 from ilmek_sql import SQLCheckpointer
 
 THREAD = "chat"
@@ -56,7 +56,8 @@ class Chat(BaseModel):
     messages: Annotated[list[ModelMessage], Append] = []
 
 
-async def ask_model(messages: list[ModelMessage], ctx: Context[Model]) -> ModelResponse:
+# Lossy, because providers put a datetime in the untyped `provider_details`, and it comes back from JSON as text.
+async def ask_model(messages: list[ModelMessage], ctx: Context[Model]) -> Annotated[ModelResponse, Lossy]:
     async with agent.run_stream_events(message_history=messages, model=ctx.deps) as events:
         async for event in events:
             match event:

@@ -16,7 +16,7 @@ from ilmek import (
     run,
 )
 from tests.flow.helpers import Flaky, events_of, forever, ids
-from tests.support.graphs import one_node
+from tests.support.graphs import one_node, until
 
 AT_ONCE = Retry(delay=0)
 
@@ -220,9 +220,15 @@ async def test_a_node_cannot_swallow_its_timeout(on, effects):
 
 
 async def test_a_sync_node_times_out_too():
-    release = threading.Event()
-    job = asyncio.create_task(run(one_node(lambda state: release.wait(30) and None, timeout=0.01)))
-    await asyncio.wait([job], timeout=0.3)
+    started, release = threading.Event(), threading.Event()
+
+    def node(state):
+        started.set()
+        release.wait(30)
+
+    job = asyncio.create_task(run(one_node(node, timeout=0.1)))
+    await until(lambda: started.is_set() or job.done())
+    await asyncio.sleep(0.11)  # the loop fires the earlier timer first
     release.set()
     with pytest.raises(TimeoutError):
         await job
