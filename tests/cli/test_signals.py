@@ -29,7 +29,11 @@ async def is_done(database, thread_id):
     return (await database.checkpointer.describe(thread_id)).status == "done"
 
 
-@pytest.mark.parametrize(("grace", "signals"), [("0.05", 1), ("1h", 2)], ids=["the grace ends", "a second signal"])
+@pytest.mark.parametrize(
+    ("backend", "grace", "signals"),
+    [("sqlite", "0.05", 1), ("postgres", "1h", 2)],
+    ids=["the grace ends", "a second signal"],
+)
 def test_a_run_that_does_not_finish_is_queued_again(cli, database, tmp_path, grace, signals):
     database.queue(shop.holding, "held", str(tmp_path / "never"))
     with cli.process("worker", *APP, "--grace", grace, "--json") as worker:
@@ -42,6 +46,7 @@ def test_a_run_that_does_not_finish_is_queued_again(cli, database, tmp_path, gra
     assert database.status("held") == "queued"
 
 
+@pytest.mark.parametrize("backend", ["sqlite"])
 def test_a_signal_frees_the_thread_that_recover_holds(cli, database, tmp_path):
     database.queue(shop.holding, "held", str(tmp_path / "never"))
     with cli.process("recover", *APP, "held") as process:
@@ -52,6 +57,7 @@ def test_a_signal_frees_the_thread_that_recover_holds(cli, database, tmp_path):
     assert database.status("held") == "aborted"
 
 
+@pytest.mark.parametrize("backend", ["postgres"])
 def test_recover_leaves_a_workers_run_alone_and_cancel_stops_it(cli, database, tmp_path):
     database.queue(shop.holding, "held", str(tmp_path / "never"))
     with cli.process("worker", *APP, "--lease", "3s") as worker:
