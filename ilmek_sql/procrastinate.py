@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from ilmek import ArgumentError, Checkpointer, Graph, Result, Run, ThreadInfo, Worker
 from ilmek.arguments import checked_name, checked_seconds
+from ilmek.logs import log
 
 try:
     from procrastinate import App, JobContext
@@ -27,8 +28,6 @@ except ModuleNotFoundError as error:
 __all__ = ["Fleet"]
 
 S = TypeVar("S", bound=BaseModel)
-
-logger = logging.getLogger("ilmek")
 
 _PAGE = 100
 _ANY_VERSION = 2**31 - 1
@@ -104,18 +103,28 @@ class Fleet:
 
     async def _follow_up(self, thread_id: str, fired: datetime | None = None) -> None:
         """Defer the job that the thread needs next. Its time is on the database's clock, as Procrastinate expects."""
-        fields = {"thread_id": thread_id, "run_id": None, "node": None}
         try:
             info = await self._checkpointer.describe(thread_id)
             if info is None or info.graph not in self._names:
-                logger.warning("thread %r is not in this fleet's database or graphs", thread_id, extra=fields)
+                log(
+                    logging.WARNING,
+                    "thread %r is not in this fleet's database or graphs",
+                    thread_id,
+                    thread_id=thread_id,
+                )
             elif info.status in ("queued", "stalled"):
                 await self._defer(thread_id)
             elif info.status in _WAITING and info.due_at not in (None, fired):  # the same time again would spin
                 await self._defer(thread_id, at=info.due_at)
         except Exception as error:
             cause = type(error).__name__
-            logger.warning("could not defer a job for thread %r (%s); the sweep will", thread_id, cause, extra=fields)
+            log(
+                logging.WARNING,
+                "left thread %r to the sweep: deferring raised %s",
+                thread_id,
+                cause,
+                thread_id=thread_id,
+            )
 
     async def _defer(self, thread_id: str, at: datetime | None = None) -> None:
         # A queueing lock merges only jobs that still wait, so none swallows news that came after it began. The time

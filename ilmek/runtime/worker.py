@@ -12,16 +12,15 @@ from uuid import UUID
 
 from ilmek.arguments import checked_count, checked_seconds
 from ilmek.errors import ArgumentError, IncompatibleThreadError, StorageError
-from ilmek.graphs.compiled import Graph
+from ilmek.graphs.compiled import Graph, check_graph
+from ilmek.logs import log
 from ilmek.results import Result
-from ilmek.runtime.options import RunOptions, check_checkpointer, check_graph, read_options
+from ilmek.runtime.options import RunOptions, check_checkpointer, read_options
 from ilmek.runtime.requests import Recover
 from ilmek.runtime.runs import Run
 from ilmek.runtime.tasks import outlast
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.listings import ThreadInfo
-
-logger = logging.getLogger("ilmek")
 
 _PAGE = 100
 _LONGEST_PASS = 1_000
@@ -85,7 +84,7 @@ class Worker:
                 try:
                     await self._fill(runs)
                 except StorageError as error:
-                    logger.warning("could not look for due threads: %s", error, extra=_fields(None))
+                    log(logging.WARNING, "could not look for due threads: %s", error)
                 # Each search walks past the threads that cannot be run, so many of those make searches rarer.
                 pause = self._poll * (1 + len(self._failures) / _LONGEST_PASS)
                 if runs:
@@ -169,7 +168,7 @@ class Worker:
             # A node's message may quote state, and is stored with its thread. These two are stored nowhere.
             is_ours = isinstance(error, IncompatibleThreadError | StorageError)
             cause = repr(error) if is_ours else type(error).__name__
-            logger.warning("could not finish thread %r: %s", info.thread_id, cause, extra=_fields(info.thread_id))
+            log(logging.WARNING, "could not finish thread %r: %s", info.thread_id, cause, thread_id=info.thread_id)
             return None
         self._results += 1
         return result
@@ -222,7 +221,3 @@ class _Floor:
             self.tasks.add(task)
             stack.callback(self.tasks.remove, task)
             yield
-
-
-def _fields(thread_id: str | None) -> dict[str, str | None]:
-    return {"thread_id": thread_id, "run_id": None, "node": None}
