@@ -1,0 +1,127 @@
+"""One process of the fleet: it starts the threads that it is sent, answers the inbox, and runs a worker."""
+
+import asyncio
+import contextlib
+import faulthandler
+import logging
+import os
+import random
+import secrets
+
+import sqlalchemy as sa
+
+from ilmek import LeaseLostError, ResumeError, StorageError, Worker, resume_keyed, run
+from ilmek_sql import SQLCheckpointer, statements
+from tests.chaos.ledger import Ledger
+from tests.chaos.workload import ORDER
+
+AT_ONCE = 20
+
+
+class Unfenced(SQLCheckpointer):
+    """The bug that the check must catch: a holder that was taken over goes on writing."""
+
+    def __init__(self, url, *, lease):
+        super().__init__(url, lease=lease)
+        statements.fence = self._any_holder
+
+    @staticmethod
+    def _any_holder(sql):
+        threads = sql.tables.threads
+        return sa.select(threads.c.uid).where(threads.c.uid == statements.number("uid"))
+
+    async def write_renewal(self, uid, lease):
+        await super().write_renewal(uid, lease)
+        return True
+
+
+class Process:
+    def __init__(self, checkpointer, ledger):
+        self._checkpointer = checkpointer
+        self._ledger = ledger
+        self._starting = asyncio.Queue()
+        self._answering = set()
+
+    async def serve(self, orders):
+        asyncio.get_running_loop().add_reader(orders, self._receive, orders)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._work())
+            for _ in range(AT_ONCE):
+                tasks.create_task(self._start_threads())
+            while True:
+                with contextlib.suppress(StorageError):
+                    await self._answer_some(tasks)
+                await asyncio.sleep(random.uniform(0.02, 0.2))
+
+    def _receive(self, orders):
+        try:
+            self._starting.put_nowait(orders.recv())
+        except EOFError:  # nobody is left to end this process
+            os._exit(0)
+
+    async def _work(self):
+        # A thread may well meet many kills in a row here without being their cause.
+        worker = Worker(ORDER, self._checkpointer, self._ledger, AT_ONCE, poll=0.1, max_crashes=1000)
+        while True:
+            with contextlib.suppress(StorageError):  # it started while the database was down
+                await worker.serve()
+            await asyncio.sleep(0.1)
+
+    async def _start_threads(self):
+        while True:
+            thread = await self._starting.get()
+            call = run(ORDER, {"log": [f"input={thread}"]}, request_id="order", **self._options(thread))
+            if not await self._make(call, thread, "input", thread):
+                await asyncio.sleep(0.1)
+                self._starting.put_nowait(thread)
+
+    async def _answer_some(self, tasks):
+        """Every process reads the same inbox, so different answers race for one pause."""
+        pauses = [pause for pause in await self._checkpointer.pending() if pause.token not in self._answering]
+        for pause in random.sample(pauses, min(len(pauses), AT_ONCE - len(self._answering))):
+            self._answering.add(pause.token)
+            tasks.create_task(self._answer(pause))
+
+    async def _answer(self, pause):
+        answer = secrets.token_hex(6)
+        call = resume_keyed(ORDER, {pause.token: answer}, **self._options(pause.thread_id))
+        with contextlib.suppress(ResumeError):
+            await self._make(call, pause.thread_id, pause.payload, answer)
+        self._answering.remove(pause.token)
+
+    async def _make(self, call, thread, name, value):
+        """Run the call here or hand it off, and say whether it was accepted. After that it is never repeated."""
+        accepted = False
+        with contextlib.suppress(StorageError, LeaseLostError):
+            async with contextlib.AsyncExitStack() as stack:
+                if random.random() < 0.3:
+                    await call.submit()
+                    events = None
+                else:
+                    events = await stack.enter_async_context(call.stream("run_end"))
+                self._ledger.note("accepted", thread, name=name, value=value)
+                accepted = True
+                if events is not None:
+                    await anext(events)
+        return accepted
+
+    def _options(self, thread):
+        return {"thread_id": thread, "checkpointer": self._checkpointer, "deps": self._ledger}
+
+
+class Takeovers(logging.Handler):
+    def __init__(self, ledger):
+        super().__init__()
+        self._ledger = ledger
+
+    def emit(self, record):
+        if record.getMessage().startswith("taking over"):
+            self._ledger.note("takeover", record.thread_id)
+
+
+def main(url, lease, fencing, ledger_path, orders):
+    faulthandler.enable()
+    ledger = Ledger(ledger_path)
+    logging.getLogger("ilmek").addHandler(Takeovers(ledger))
+    checkpointer = (SQLCheckpointer if fencing else Unfenced)(url, lease=lease)
+    asyncio.run(Process(checkpointer, ledger).serve(orders))

@@ -1,0 +1,177 @@
+"""What one thread of one graph should do, worked out with no storage, leases or asyncio."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+from ilmek import ResumeError, ThreadStateError
+
+PAUSE, SLEEP = "pause", "sleep"
+# The graph: supersteps, their nodes, and what each node does in order. Anything else than a wait is a step.
+PROGRAM = [
+    {"prepare": ["reserve", "charge"]},
+    {"left": ["draft", PAUSE, "send"], "right": [PAUSE]},
+    {"finish": ["label", SLEEP, "ship"]},
+]
+STEPS = ["reserve", "charge", "draft", "send", "label", "ship"]
+END = len(PROGRAM)
+FAILED = ("error", "stalled")
+
+
+class Failure(Exception):
+    """A step raised."""
+
+
+class Crash(Exception):
+    """The process died in a step."""
+
+
+@dataclass
+class Work:
+    """An unfinished superstep."""
+
+    steps: dict = field(default_factory=dict)
+    waits: dict = field(default_factory=dict)  # by node: None while open, then the answer
+    halted: set = field(default_factory=set)
+    results: dict = field(default_factory=dict)
+
+    @property
+    def open(self):
+        return sorted(node for node, answer in self.waits.items() if answer is None)
+
+    @property
+    def pauses(self):
+        return [node for node in self.open if node != "finish"]
+
+
+@dataclass(eq=False)
+class Point:
+    log: list
+    stage: int
+    work: Work
+    parent: "Point | None" = None
+
+    def shown(self):
+        tasks = PROGRAM[self.stage] if self.stage < END else ()
+        return self.log, [node for node in tasks if node not in self.work.results], self.work.pauses
+
+
+class Model:
+    """Each call gives the status that it ends in, or raises. `trouble` is a step's name and `Failure` or `Crash`."""
+
+    def __init__(self):
+        self.status = None
+        self.now = Point([], END, Work())
+        self.history = []  # oldest first
+        self.effects = []
+
+    def run(self, at, trouble, text, discard, submit):
+        point, status, origin = self._open(at)
+        drops = discard == "always" or (discard == "failed" and status in FAILED and not point.work.pauses)
+        if status not in (None, "done", "cancelled") and not drops:
+            raise ThreadStateError
+        self.now = Point([*point.log, text], 0, Work())
+        self._checkpoint(origin)
+        return self._continue(trouble, submit)
+
+    def answer(self, at, trouble, text, nodes, submit):
+        point, _, origin = self._open(at, answers=True)
+        if not set(nodes) <= set(point.work.pauses):
+            raise ResumeError
+        self._adopt(point, origin)
+        self.now.work.waits.update(dict.fromkeys(nodes, text))
+        if not self.now.work.pauses:
+            return self._continue(trouble, submit)
+        if origin:
+            self.status = "interrupted"
+        return "interrupted"
+
+    def recover(self, at, trouble):
+        point, status, origin = self._open(at)
+        if status is None:
+            raise ThreadStateError
+        if status in ("done", "cancelled", "interrupted"):
+            return status
+        self._adopt(point, origin)
+        if "finish" in self.now.work.open:
+            self.now.work.waits["finish"] = "slept"
+        return self._continue(trouble, False)
+
+    def cancel(self):
+        if self.status is None:
+            raise ThreadStateError
+        if self.status != "done":
+            self.status, self.now = "cancelled", Point(self.now.log, END, Work())
+
+    def prune(self, keep):
+        dropped = len(self.history[:-keep])
+        self.history = self.history[-keep:]
+        return dropped
+
+    def _open(self, at, answers=False):
+        """Where a call starts, the status there, and the checkpoint that it branches from, if any."""
+        origin = None if at is None else self.history[at]
+        if origin is not None and origin is self.history[-1] and self.status != "cancelled":
+            answers_anew = answers and origin.work.open and not self.now.work.pauses
+            origin = origin if answers_anew else None
+        if origin is None:
+            return self.now, self.status, None
+        work = origin.work
+        waiting = "interrupted" if work.pauses else "sleeping"
+        status = waiting if work.open else "done" if origin.stage == END else "error"
+        return Point(origin.log, origin.stage, deepcopy(work)), status, origin
+
+    def _adopt(self, point, origin):
+        self.now = point
+        if origin:
+            self._checkpoint(origin)
+
+    def _checkpoint(self, parent=None):
+        parent = parent or (self.history[-1] if self.history else None)
+        self.history.append(Point(self.now.log, self.now.stage, deepcopy(self.now.work), parent))
+
+    def _continue(self, trouble, submit):
+        self.status = "queued" if submit else "running"
+        while self.status == "running":
+            self._superstep(trouble)
+        return self.status
+
+    def _superstep(self, trouble):
+        work, nodes = self.now.work, PROGRAM[self.now.stage]
+        blocked = work.halted if work.open else set()
+        ends = {node: self._task(node, nodes[node], trouble) for node in nodes.keys() - work.results.keys() - blocked}
+        if Crash in ends.values():  # only steps outlive a crash
+            self.status = "stalled"
+            raise Crash
+        work.results |= {node: end for node, end in ends.items() if isinstance(end, list)}
+        halted = {node for node, end in ends.items() if end is None}
+        work.halted = (work.halted - ends.keys()) | halted
+        if halted:
+            work.waits |= dict.fromkeys(halted)
+            self._checkpoint()
+        if Failure in ends.values():
+            self.status = "error"
+            raise Failure
+        if work.open:
+            self.status = "interrupted" if work.pauses else "sleeping"
+            return
+        log = self.now.log + [line for node in nodes for line in work.results[node]]
+        self.now = Point(log, self.now.stage + 1, Work())
+        self._checkpoint()
+        self.status = "done" if self.now.stage == END else "running"
+
+    def _task(self, node, actions, trouble):
+        """The node's lines for the log, None if it waits, or the trouble that it met."""
+        work, lines = self.now.work, []
+        for action in actions:
+            if action in (PAUSE, SLEEP):
+                if work.waits.get(node) is None:
+                    return None
+                lines.append(work.waits[node])
+                continue
+            if action not in work.steps:
+                self.effects.append(action)
+                if trouble and trouble[0] == action:
+                    return trouble[1]
+                work.steps[action] = f"{action} {len(self.effects)}"
+            lines.append(work.steps[action])
+        return lines

@@ -1,0 +1,247 @@
+"""A fault on each side of each write that one thread makes in its life."""
+
+import asyncio
+import itertools
+from collections import Counter, defaultdict
+
+import pytest
+
+from ilmek import (
+    END,
+    START,
+    Send,
+    StorageError,
+    get_thread,
+    graph,
+    history,
+    idempotency_key,
+    recover,
+    resume_keyed,
+    run,
+)
+from ilmek.storage.port import TransientStorageError
+from tests.faults.tap import Tap, lapse
+from tests.support.graphs import Log
+
+FAILED = ("aborted", "stalled")
+
+
+class Declined(Exception):
+    pass
+
+
+def step(ctx, name):
+    return ctx.step(name, ctx.deps.effect, name)
+
+
+async def pay(state, ctx):
+    await step(ctx, "reserve")
+    try:
+        await step(ctx, "charge")
+    except Declined as error:
+        return {"log": [str(error), await step(ctx, "invoice")]}
+
+
+async def pack(parcel: int, ctx):
+    return {"log": [await step(ctx, f"pack {parcel}")]}
+
+
+async def draft(state, ctx):
+    return {"log": [await step(ctx, "draft")]}
+
+
+async def sign(state, ctx):
+    return {"log": [await ctx.interrupt("sign?"), await step(ctx, "file")]}
+
+
+CONTRACT = (
+    graph("contract", Log).node("draft", draft).node("sign", sign).edge(START, "draft").edge("draft", "sign").compile()
+)
+
+
+async def review(state, ctx):
+    return {"log": list((await ctx.call("contract", CONTRACT)).log)}
+
+
+async def approve(state, ctx):
+    both = await asyncio.gather(ctx.interrupt("price?", key="price"), ctx.interrupt("date?", key="date"))
+    return {"log": [*both, await step(ctx, "confirm")]}
+
+
+async def ship(state, ctx):
+    await step(ctx, "label")
+    await ctx.sleep("cool off", 0)
+    return {"log": [await step(ctx, "ship")], "n": state.n + 1}
+
+
+def order_graph():
+    builder = graph("order", Log)
+    for node in (pay, pack, review, approve, ship):
+        builder.node(node.__name__, node)
+    builder.edge(START, "pay").router("pay", lambda _: [Send("pack", 0), Send("pack", 1), "review", "approve"])
+    return builder.edge("approve", "ship").edge("ship", END).compile()
+
+
+ORDER = order_graph()
+
+
+class Life:
+    """Takes one thread to its end as a client would, with `fault` at the `points` of one side of its writes."""
+
+    def __init__(self, backend, fault=None, side=None, points=(), *, repeats=False):
+        self.backend, self.fault, self.side, self.points, self.repeats = backend, fault, side, points, repeats
+        self.thread_id = f"order {points}"
+        self.writes = self.faults = 0
+        self.keys = defaultdict(list)  # of each call of each step's function
+        self.recorded = set()
+        self.results = []
+        self.tap = self.call = None
+
+    async def effect(self, name: str) -> str:
+        assert name not in self.recorded, f"the recorded step {name} ran again"
+        self.keys[name].append(idempotency_key())
+        if name == "charge":
+            raise Declined("no funds")
+        return name
+
+    async def hook(self, side, method):
+        if side == self.side:
+            self.writes += 1
+            if self.writes in self.points:
+                self.faults += 1
+                await self.fault(self)
+
+    async def live(self):
+        call = None
+        for _ in range(200):
+            thread = await get_thread(ORDER, thread_id=self.thread_id, checkpointer=self.backend)
+            if call is None and thread and thread.status == "done":
+                return await self.outcome(thread)
+            call = call or self.next_call(thread)
+            if await self.attempt(call) or not self.repeats:
+                call = None
+        raise AssertionError(f"{self.thread_id} is stuck as {thread.status}")
+
+    def next_call(self, thread):
+        if thread is None:
+            return lambda **options: run(ORDER, {"log": ["ordered"]}, request_id="order", **options)
+        if thread.status in FAILED or not thread.pending:
+            return lambda **options: recover(ORDER, **options)
+        pause = thread.pending[0]
+        answers = {pause.token: f"yes to {pause.payload}"}
+        return lambda **options: resume_keyed(ORDER, answers, request_id=pause.token, **options)
+
+    async def attempt(self, call):
+        self.tap = Tap(self.backend, self.hook)
+        self.call = asyncio.create_task(call(thread_id=self.thread_id, checkpointer=self.tap, deps=self))
+        await asyncio.wait([self.call])
+        if self.call.cancelled():
+            assert (await self.backend.describe(self.thread_id)).status not in ("running", "stalled")
+        elif self.tap.dead:
+            assert isinstance(self.call.exception(), StorageError)
+            await lapse(self.backend, self.thread_id)
+        else:
+            result = self.call.result()
+            assert result.status not in (*FAILED, "running")
+            self.results.append((result.status, result.state, [pause.id for pause in result.pending]))
+            return True
+        self.recorded |= {entry.key.removesuffix("#0") for entry in await self.backend.journal(self.thread_id)}
+        return False
+
+    async def outcome(self, thread):
+        assert all(len(set(keys)) == 1 for keys in self.keys.values()), "a repeat had another idempotency key"
+        assert len({keys[0] for keys in self.keys.values()}) == len(self.keys)
+        snapshots = await history(ORDER, thread_id=self.thread_id, checkpointer=self.backend)
+        journal = await self.backend.journal(self.thread_id)
+        return {
+            "state": thread.state,
+            "states": [state for state, _ in itertools.groupby(snapshot.state for snapshot in snapshots)],
+            "journal": Counter((entry.task, entry.key, entry.kind, str(entry.value)) for entry in journal),
+            "inbox": await self.backend.pending(thread_id=self.thread_id),
+        }
+
+    @property
+    def repeated(self):
+        return {name for name, keys in self.keys.items() if len(keys) > 1}
+
+
+async def lose_connection(life):
+    raise TransientStorageError("connection lost")
+
+
+async def crash(life):
+    life.tap.die()
+
+
+async def cancel(life):
+    life.call.cancel()
+    for _ in range(20):  # the cancellation gets as far as it can while the write is under way
+        await asyncio.sleep(0)
+
+
+async def at_each_write(backend, fault, side, **options):
+    """Gives the undisturbed life with each disturbed one, whose outcome has been found to be the same."""
+    calm = Life(backend)
+    expected = await calm.live()
+    for point in itertools.count(1):
+        life = Life(backend, fault, side, [point], **options)
+        assert await life.live() == expected, f"after a fault {side} write {point}"
+        if not life.faults:
+            assert point > 20
+            return
+        yield calm, life
+
+
+both_sides = pytest.mark.parametrize("side", ["before", "after"])
+
+
+async def test_the_undisturbed_order_does_everything_once(checkpointer):
+    life = Life(checkpointer)
+    outcome = await life.live()
+    assert outcome["state"].log == [
+        *("ordered", "no funds", "invoice", "pack 0", "pack 1", "draft", "yes to sign?", "file"),
+        *("yes to price?", "yes to date?", "confirm", "ship"),
+    ]
+    assert [(status, len(pending)) for status, _, pending in life.results] == [
+        *(("interrupted", 3), ("interrupted", 2), ("interrupted", 1), ("sleeping", 0), ("done", 0))
+    ]
+    assert (life.repeated, outcome["inbox"]) == (set(), [])
+
+
+@both_sides
+async def test_a_lost_connection_at_any_write_goes_unnoticed(checkpointer, side):
+    async for calm, life in at_each_write(checkpointer, lose_connection, side):
+        assert (life.results, life.repeated) == (calm.results, set()), life.thread_id
+
+
+@both_sides
+@pytest.mark.parametrize("repeats", [False, True], ids=["recover", "repeat"])
+async def test_a_crash_at_any_write_repeats_only_steps_in_flight(checkpointer, side, repeats):
+    repeated = set()
+    async for _, life in at_each_write(checkpointer, crash, side, repeats=repeats):
+        repeated |= life.repeated
+    if side == "before":  # each step's own write was among those lost
+        assert repeated == set(life.keys)
+
+
+@both_sides
+async def test_a_cancellation_at_any_write_repeats_no_step_that_returned(checkpointer, side):
+    async for _, life in at_each_write(checkpointer, cancel, side, repeats=side == "after"):
+        assert life.repeated == set(), life.thread_id
+
+
+@both_sides
+@pytest.mark.parametrize("period", [4, 5])
+async def test_crashes_during_takeovers_and_replays_change_nothing(checkpointer, side, period):
+    life = Life(checkpointer, crash, side, range(period, 1000, period))
+    assert await life.live() == await Life(checkpointer).live()
+    assert life.faults >= 4
+
+
+@both_sides
+async def test_a_crash_at_each_write_of_a_takeover_changes_nothing(checkpointer, side):
+    expected = await Life(checkpointer).live()
+    for second in (4, 5):  # the fence, and the claim
+        life = Life(checkpointer, crash, side, [3, second])
+        assert await life.live() == expected
+        assert life.faults == 2
