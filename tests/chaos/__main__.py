@@ -41,11 +41,14 @@ async def chaos(options, url, server, directory):
     threads = [f"order-{number}" for number in range(options.threads)]
     path = directory / "ledger"
     async with SQLCheckpointer(url) as checkpointer:
-        with contextlib.closing(Ledger(path)) as ledger, Fleet(options, url, server, ledger, path) as fleet:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(options.time_limit):
-                    await fleet.torment(threads)
-                    await fleet.settle(threads, checkpointer)
+        with (
+            contextlib.closing(Ledger(path)) as ledger,
+            Fleet(options, url, server, ledger, path) as fleet,
+            contextlib.suppress(TimeoutError),
+        ):
+            async with asyncio.timeout(options.time_limit):
+                await fleet.torment(threads)
+                await fleet.settle(threads, checkpointer)
         ended = {thread: await get_thread(ORDER, thread_id=thread, checkpointer=checkpointer) for thread in threads}
         found = audit(fleet.notes, ended)
         found.violations["pauses left in the inbox"] = [pause.thread_id for pause in await checkpointer.pending()]

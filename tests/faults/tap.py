@@ -1,6 +1,7 @@
 """One process's view of a real backend, with a hook on each side of every write."""
 
 import asyncio
+import copy
 
 from ilmek import Checkpointer, StorageError
 from ilmek.storage.port import Port
@@ -47,10 +48,8 @@ async def lapse(backend, thread_id):
     row = (await backend.read_thread(thread_id)).thread
     if row is None or row.lease is None:
         return
-    lease, backend.lease = backend.lease, 0.000001
-    try:
-        await backend.write_renewal(row.uid, row.lease)
-    finally:
-        backend.lease = lease
+    hasty = copy.copy(backend)  # the same storage, and a lease of its own
+    hasty.lease = 0.000001
+    await hasty.write_renewal(row.uid, row.lease)
     while (await backend.describe(thread_id)).status == "running":
         await asyncio.sleep(0)

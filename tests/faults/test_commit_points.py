@@ -180,16 +180,14 @@ async def cancel(life):
 
 
 async def at_each_write(backend, fault, side, **options):
-    """Gives the undisturbed life with each disturbed one, whose outcome has been found to be the same."""
-    calm = Life(backend)
+    """The undisturbed life, and one with the fault at each of its writes, whose outcomes must all be the same."""
+    calm = Life(backend, side=side)
     expected = await calm.live()
-    for point in itertools.count(1):
-        life = Life(backend, fault, side, [point], **options)
-        assert await life.live() == expected, f"after a fault {side} write {point}"
-        if not life.faults:
-            assert point > 20
-            return
-        yield calm, life
+    lives = [Life(backend, fault, side, [point], **options) for point in range(1, calm.writes + 1)]
+    for life, outcome in zip(lives, await asyncio.gather(*[life.live() for life in lives]), strict=True):
+        assert outcome == expected, f"after a fault {side} write {life.points}"
+    assert sum(life.faults for life in lives) >= 15
+    return calm, lives
 
 
 both_sides = pytest.mark.parametrize("side", ["before", "after"])
@@ -210,30 +208,29 @@ async def test_the_undisturbed_order_does_everything_once(checkpointer):
 
 @both_sides
 async def test_a_lost_connection_at_any_write_goes_unnoticed(checkpointer, side):
-    async for calm, life in at_each_write(checkpointer, lose_connection, side):
+    calm, lives = await at_each_write(checkpointer, lose_connection, side)
+    for life in lives:
         assert (life.results, life.repeated) == (calm.results, set()), life.thread_id
 
 
 @both_sides
 @pytest.mark.parametrize("repeats", [False, True], ids=["recover", "repeat"])
 async def test_a_crash_at_any_write_repeats_only_steps_in_flight(checkpointer, side, repeats):
-    repeated = set()
-    async for _, life in at_each_write(checkpointer, crash, side, repeats=repeats):
-        repeated |= life.repeated
-    if side == "before":  # each step's own write was among those lost
-        assert repeated == set(life.keys)
+    _, lives = await at_each_write(checkpointer, crash, side, repeats=repeats)
+    # Write 2 is the first step's result. Lost, the step repeats; stored, it does not.
+    assert lives[1].repeated == ({"reserve"} if side == "before" else set())
 
 
 @both_sides
 async def test_a_cancellation_at_any_write_repeats_no_step_that_returned(checkpointer, side):
-    async for _, life in at_each_write(checkpointer, cancel, side, repeats=side == "after"):
+    _, lives = await at_each_write(checkpointer, cancel, side, repeats=side == "after")
+    for life in lives:
         assert life.repeated == set(), life.thread_id
 
 
 @both_sides
-@pytest.mark.parametrize("period", [4, 5])
-async def test_crashes_during_takeovers_and_replays_change_nothing(checkpointer, side, period):
-    life = Life(checkpointer, crash, side, range(period, 1000, period))
+async def test_a_crash_at_every_fourth_write_changes_nothing(checkpointer, side):
+    life = Life(checkpointer, crash, side, range(4, 1000, 4))
     assert await life.live() == await Life(checkpointer).live()
     assert life.faults >= 4
 

@@ -37,11 +37,12 @@ def two_steps(effects):
     return one_node(node)
 
 
-async def take_over(g, backend):
-    async def stalled():
-        return (await backend.describe("t")).status == "stalled"
+async def has_status(backend, status):
+    return (await backend.describe("t")).status == status
 
-    await until(stalled)
+
+async def take_over(g, backend):
+    await until(lambda: has_status(backend, "stalled"))
     assert (await recover(g, thread_id="t", checkpointer=backend)).status == "done"
 
 
@@ -129,3 +130,24 @@ async def test_no_fallback_begins_before_the_failure_that_led_to_it_is_stored(ch
     await running
     assert begun == []
     assert sorted(effects) == ["apologise", "invoice"]
+
+
+async def test_a_takeover_that_was_held_up_does_not_run_beside_a_holder_that_has_renewed(make_checkpointer):
+    backend, effects, node_wakes = make_checkpointer(lease=LEASE), Effects(), asyncio.Event()
+    g = two_steps(effects)
+    holder_freeze, taker_freeze = Freeze("before", "write_renewal"), Freeze("before", "write_transition")
+    tap = Tap(backend, holder_freeze)
+    holder = asyncio.create_task(run(g, thread_id="t", checkpointer=tap, deps=node_wakes.wait))
+    await holder_freeze.reached.wait()
+    await until(lambda: has_status(backend, "stalled"))
+    taker = asyncio.create_task(recover(g, thread_id="t", checkpointer=Tap(backend, taker_freeze)))
+    await taker_freeze.reached.wait()  # it has read the thread as stalled
+
+    tap.lease = backend.lease = 30.0  # so that the renewed lease outlasts the test, however slow the machine
+    holder_freeze.thaw.set()
+    await until(lambda: has_status(backend, "running"))
+    taker_freeze.thaw.set()
+    await asyncio.wait([taker])
+    node_wakes.set()
+    await asyncio.gather(holder, taker, return_exceptions=True)
+    assert effects == ["reserve", "charge"]

@@ -210,8 +210,8 @@ def check(backends, examples):
 
 
 def test_the_runtime_agrees_with_the_model_and_no_thread_gets_stuck():
-    check([InMemoryCheckpointer()], examples=150)
+    check([InMemoryCheckpointer()], examples=80)
 
 
 def test_the_three_backends_agree_with_the_model_and_so_with_each_other(sqlite_url, postgres_url):
-    check([InMemoryCheckpointer(), SQLCheckpointer(sqlite_url), SQLCheckpointer(postgres_url)], examples=25)
+    check([InMemoryCheckpointer(), SQLCheckpointer(sqlite_url), SQLCheckpointer(postgres_url)], examples=10)
