@@ -37,7 +37,7 @@ class Lossy:
 
 
 class _Absent(enum.Enum):
-    """The `current` that a `Reduce` function gets for the first write to a channel with no default."""
+    """An enum, so that `is ABSENT` narrows types and copies stay identical."""
 
     ABSENT = enum.auto()
 
@@ -49,6 +49,7 @@ class _Absent(enum.Enum):
 
 
 ABSENT: Final = _Absent.ABSENT
+"""The `current` that a `Reduce` function gets for the first write to a channel with no default."""
 
 
 @dataclass(frozen=True, slots=True)

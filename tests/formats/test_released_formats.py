@@ -1,0 +1,54 @@
+"""What each released format stored opens whole, and its threads finish."""
+
+import json
+import os
+import subprocess
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from ilmek import history, recover, resume_keyed, run
+from ilmek_sql import SQLCheckpointer
+from ilmek_sql.schema import REVISIONS
+from tests.formats.threads import ORDERS, World
+from tests.support.processes import ROOT
+
+
+def restore(url, revision, tables):
+    command = [sys.executable, "-m", "alembic", "upgrade", revision]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"ILMEK_DATABASE_URL": url}, check=True, capture_output=True)
+    engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
+    with engine.begin() as connection:
+        for name, rows in tables.items():
+            connection.execute(sa.Table(name, sa.MetaData(), autoload_with=connection).insert(), rows)
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+async def test_stored_threads_finish_and_repeat_nothing(revision, database_url):
+    stored = json.loads(Path(__file__).with_name(f"{revision}.json").read_text())
+    restore(database_url, revision, stored["tables"])
+    world = World(is_up=True)
+    async with SQLCheckpointer(database_url) as checkpointer:
+        options = {"checkpointer": checkpointer, "deps": world}
+
+        snapshots = await history(ORDERS, thread_id="done", checkpointer=checkpointer)
+        assert [len(snapshot.state.log) for snapshot in snapshots] == [4, 3, 2, 1]
+        assert snapshots[0].state.log == ["hi", "çay\0"] * 2
+        assert snapshots[0].state.prices == {1: Decimal("1.50"), 3: Decimal("1.50")}
+
+        [pause] = await checkpointer.pending()
+        assert (pause.id, pause.token) == ("item#2:contract/a#0/sign:interrupt#0", stored["token"])
+        signed = await resume_keyed(ORDERS, {pause.token: "signed"}, thread_id="paused", **options)
+        assert signed.state.log == ["pick 0", "declined 3", "draft+signed", "çay\0"]
+
+        assert len(await checkpointer.due("orders")) == 2
+        assert (await recover(ORDERS, thread_id="sleeping", **options)).state.log == ["woke"]
+        repeated = await run(ORDERS, request_id="request-1", **options)
+        assert repeated.status == "queued"
+        assert (await recover(ORDERS, thread_id=repeated.thread_id, **options)).status == "done"
+
+        assert (await recover(ORDERS, thread_id="failed", **options)).state.log == ["paid"]
+    assert (world.effects, world.keys) == ([], [stored["idempotency_key"]])

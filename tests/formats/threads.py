@@ -1,0 +1,120 @@
+"""Threads that use all of the stored format.
+
+When a release changes the format, add its rows with `python -m tests.formats.threads <revision>`. Never rewrite the
+file of a released one.
+"""
+
+import asyncio
+import contextlib
+import json
+import sqlite3
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel
+
+from ilmek import START, Append, Command, Merge, Send, graph, idempotency_key, resume_keyed, run
+from ilmek_sql import SQLCheckpointer
+
+
+class Order(BaseModel):
+    plan: str = "chat"
+    log: Annotated[list[str], Append] = []
+    prices: Annotated[dict[int, Decimal], Merge] = {}
+
+
+@dataclass
+class World:
+    is_up: bool
+    effects: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+
+    async def do(self, name: str) -> str:
+        self.effects.append(name)
+        return name
+
+    async def decline(self) -> None:
+        self.effects.append("decline")
+        raise PermissionError(13, "declined")
+
+    async def pay(self) -> None:
+        self.keys.append(idempotency_key())
+        if not self.is_up:
+            raise ConnectionError("down")
+
+
+async def chat(state):
+    return {"log": ["çay\0"], "prices": {len(state.log): Decimal("1.50")}}
+
+
+async def sign(state, ctx):
+    return {"log": [await ctx.step("draft", ctx.deps.do, "draft"), await ctx.interrupt("Sign?")]}
+
+
+async def item(number: int, ctx):
+    done = await ctx.step("pick", ctx.deps.do, f"pick {number}")
+    if number == 0:
+        ctx.deps.effects.append("finished 0")
+        return Command({"log": [done]}, goto="chat")
+    if number == 1:
+        try:
+            await ctx.step("charge", ctx.deps.decline)
+        except PermissionError as error:
+            done = f"{error.strerror} {await ctx.interrupt('How many?', answer_type=int)}"
+    else:
+        done = "+".join((await ctx.call("contract/a", CHILD)).log)
+    return {"log": [done]}
+
+
+async def nap(state, ctx):
+    await ctx.sleep("nap", 0)
+    return {"log": ["woke"]}
+
+
+async def pay(state, ctx):
+    await ctx.step("reserve", ctx.deps.do, "reserve")
+    await ctx.step("pay", ctx.deps.pay)
+    return {"log": ["paid"]}
+
+
+CHILD = graph("contract", Order).node("sign", sign).edge(START, "sign").compile()
+ORDERS = (
+    graph("orders", Order)
+    .node("chat", chat)
+    .node("item", item)
+    .node("nap", nap)
+    .node("pay", pay)
+    .router(START, lambda state: [Send("item", n) for n in range(3)] if state.plan == "items" else state.plan)
+    .compile()
+)
+
+
+async def write(path):
+    world = World(is_up=False)
+    async with SQLCheckpointer(f"sqlite:///{path}") as checkpointer:
+        options = {"checkpointer": checkpointer, "deps": world}
+        for _ in range(2):
+            await run(ORDERS, {"log": ["hi"]}, thread_id="done", **options)
+        await run(ORDERS, {"plan": "items"}, thread_id="paused", **options)
+        await resume_keyed(ORDERS, {"item#1:interrupt#0": 3}, thread_id="paused", **options)
+        await run(ORDERS, {"plan": "nap"}, thread_id="sleeping", **options)
+        await run(ORDERS, request_id="request-1", **options).submit()
+        with contextlib.suppress(ConnectionError):
+            await run(ORDERS, {"plan": "pay"}, thread_id="failed", **options)
+        [pause] = await checkpointer.pending()
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.row_factory = sqlite3.Row
+        names = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE '%alembic%'")
+        tables = {name: [dict(row) for row in connection.execute(f"SELECT * FROM {name}")] for [name] in list(names)}
+    return {"token": pause.token, "idempotency_key": world.keys[0], "tables": tables}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as directory:
+        stored = asyncio.run(write(Path(directory) / "threads.db"))
+    with Path(__file__).with_name(f"{sys.argv[1]}.json").open("x") as file:
+        print(json.dumps(stored, indent=1), file=file)
