@@ -171,6 +171,13 @@ class CheckpointerSuite:
         assert await checkpointer.write_append(1, "held", [_entry(1)])
         assert await checkpointer.write_renewal(1, "held")
 
+    async def test_a_takeover_needs_a_lapsed_lease(self, checkpointer: Checkpointer) -> None:
+        held = await _create(checkpointer)
+        assert not await checkpointer.write_transition(Transition(_next(held, lease=None), if_lapsed=True))
+        assert await _stored(checkpointer) == held
+        lapsed = await _create(checkpointer, _thread(2, lease=None, due_at=10))
+        assert await checkpointer.write_transition(Transition(_next(lapsed, crashes=1), if_lapsed=True))
+
     async def test_stored_rows_are_left_alone(self, checkpointer: Checkpointer) -> None:
         row = await _create(checkpointer, checkpoints=[_checkpoint(1)], entries=[_entry(1)], request_id="r")
         entry, checkpoint = _entry(1, value="2"), _checkpoint(1, state="{}")

@@ -69,5 +69,6 @@ class Driver(ABC):
     async def drop_thread(self, uid: int, revision: int | None) -> bool: ...
 
 
-def thread_values(row: ThreadRow, duration: int) -> Values:
-    return dict(zip(_THREAD_PARAMETERS, row, strict=True), duration=duration)
+def thread_values(transition: Transition, duration: int) -> Values:
+    row = zip(_THREAD_PARAMETERS, transition.thread, strict=True)
+    return dict(row, duration=duration, if_lapsed=transition.if_lapsed)

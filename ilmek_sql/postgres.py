@@ -110,7 +110,7 @@ class PostgresDriver(Driver):
         return await self._run(_Connection.count, statement.sql, statement.arguments(values), patience)
 
     async def transition(self, transition: Transition, duration: int) -> bool:
-        values = thread_values(transition.thread, duration)
+        values = thread_values(transition, duration)
         statement = self.sql.get(
             postgres_writes.transition,
             transition.thread.revision == 1,

@@ -37,7 +37,7 @@ class Writes:
     def transition(self, transition: Transition, duration: int) -> bool:
         row = transition.thread
         gate = self._sql.get(_creation if row.revision == 1 else statements.next_revision)
-        if not execute(self._connection, gate, thread_values(row, duration)).rowcount:
+        if not execute(self._connection, gate, thread_values(transition, duration)).rowcount:
             return False
         self._add("journal", row.uid, transition.entries)
         self._add("checkpoints", row.uid, transition.checkpoints)

@@ -149,7 +149,10 @@ def next_revision(sql: Statements) -> sa.Update:
     threads, values = sql.tables.threads, new_thread_values(sql)
     values["due_at"] = sa.case((threads.c.lease == values["lease"], threads.c.due_at), else_=values["due_at"])
     one_behind = threads.update().where(threads.c.uid == values["uid"], threads.c.revision == values["revision"] - ONE)
-    return one_behind.values({name: value for name, value in values.items() if name not in _FIXED_AT_CREATION})
+    unless_renewed = sa.or_(sa.not_(sa.bindparam("if_lapsed", None, sa.Boolean)), threads.c.due_at <= sql.now)
+    return one_behind.where(unless_renewed).values(
+        {name: value for name, value in values.items() if name not in _FIXED_AT_CREATION}
+    )
 
 
 def snapshot(sql: Statements) -> sa.ClauseElement:

@@ -98,5 +98,5 @@ async def fence_out(store: Checkpointer, loaded: Loaded) -> None:
         crashes=row.crashes + 1 if progress == row.progress else 1,
         progress=progress,
     )
-    if await commit(store, Transition(fenced)):
+    if await commit(store, Transition(fenced, if_lapsed=True)):
         log(logging.WARNING, "taking over a thread whose lease has lapsed", thread_id=row.thread_id, run_id=row.lease)

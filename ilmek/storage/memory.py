@@ -137,7 +137,7 @@ class InMemoryCheckpointer(Checkpointer):
             thread = self._by_uid.get(row.uid)
             if thread is None and row.revision == 1 and row.thread_id not in self._by_id:
                 thread = self._by_id[row.thread_id] = self._by_uid[row.uid] = _Thread(row._replace(lease=None))
-            elif thread is None or thread.row.revision != row.revision - 1:
+            elif thread is None or not self._follows(transition, thread.row):
                 return False
             if row.lease is not None:
                 row = row._replace(due_at=thread.row.due_at if row.lease == thread.row.lease else self._lease_end())
@@ -149,6 +149,10 @@ class InMemoryCheckpointer(Checkpointer):
             if transition.request_id is not None:
                 thread.requests.add(transition.request_id)
             return True
+
+    def _follows(self, transition: Transition, stored: ThreadRow) -> bool:
+        lapsed = stored.due_at is not None and stored.due_at <= self._now()
+        return stored.revision == transition.thread.revision - 1 and (lapsed or not transition.if_lapsed)
 
     async def write_append(
         self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None

@@ -70,7 +70,7 @@ class Port(ABC):
 
         Revision 1 creates the thread, unless its id or `uid` is taken. With a `lease`, the given `due_at` is ignored:
         a new token holds for `self.lease` from now, and an unchanged one keeps its end. A checkpoint or entry that is
-        already stored is left alone. Appends under way commit first, or are refused.
+        already stored is left alone. Appends under way commit first, or are refused. See also `if_lapsed`.
         """
 
     @abstractmethod

@@ -76,6 +76,7 @@ class Transition(NamedTuple):
     opened: Sequence[PauseRow] = ()
     closed: Sequence[str] = ()  # tokens; never one that is in `opened`
     request_id: str | None = None  # to remember for as long as the thread exists
+    if_lapsed: bool = False  # a takeover: refuse it unless the stored `due_at` has come, as a renewal may have moved it
 
 
 class Loaded(NamedTuple):
