@@ -26,12 +26,13 @@ async def node(state, ctx):
     life = lives(state.file).count(ctx.thread_id)
     if ctx.thread_id.startswith("poison"):
         await until(lambda: set(state.neighbours) <= set(lives(state.file)))
+        await asyncio.sleep(0.15)  # lets a neighbour that was started with it claim its thread
         die()
     if life == 1:
         await asyncio.Event().wait()
     if state.invite and life == 2:
         await run(POISON, {"file": state.file}, thread_id="poison2", checkpointer=ctx.deps).submit()
-    await asyncio.sleep(0.2)  # time enough for a poison thread beside it to strike
+    await asyncio.sleep(0.4)  # time enough for a poison thread beside it to strike
 
 
 POISON = one_node(node, Lives, name="poison")

@@ -111,7 +111,7 @@ async def test_a_node_that_kills_its_process_does_not_take_the_fleet_down(app, c
     assert ends == {"poison": ("error", 2), "a": ("done", 2)}
 
 
-@pytest.mark.parametrize("thread_id", ["t", "a)=(b\n'%s' \\", "😀" * 255], ids=["plain", "punctuation", "longest"])
+@pytest.mark.parametrize("thread_id", ["t", "a\n)=(b'%s' \\", "😀" * 255], ids=["plain", "punctuation", "longest"])
 async def test_wake_ups_merge_and_a_job_carries_only_the_thread_id(app, checkpointer, caplog, thread_id):
     caplog.set_level(logging.DEBUG)
     g = one_node(count)
