@@ -105,7 +105,7 @@ class Life:
         return name
 
     async def hook(self, side, method):
-        if side == self.side:
+        if side == self.side and method != "write_renewal":  # those come by the clock, and have tests of their own
             self.writes += 1
             if self.writes in self.points:
                 self.faults += 1
