@@ -1,8 +1,10 @@
 """The events of a streamed run. More types may be added, so ignore those that you do not know."""
 
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PlainSerializer
+from pydantic_core import to_jsonable_python
 
 from ilmek.results import Result
 from ilmek.storage.listings import Pending, Status
@@ -22,6 +24,17 @@ __all__ = [
     "SuperstepStart",
     "Token",
 ]
+
+
+def _state_as_json(state: BaseModel) -> Any:
+    try:
+        return state.model_dump(mode="json", warnings=False)  # it warns of the list that stands for an `Iterable`
+    except ValueError:  # binary data, which a model dumps only if it is configured to
+        return to_jsonable_python(dict(state), bytes_mode="base64")
+
+
+def _result_as_json(result: Result[Any] | None) -> Any:
+    return result and replace(result, state=_state_as_json(result.state))
 
 
 class _Event(BaseModel):
@@ -99,7 +112,7 @@ class State(_Event):
     """The state after a superstep, once it is committed."""
 
     type: Literal["state"] = "state"
-    state: Any
+    state: Annotated[Any, PlainSerializer(_state_as_json, when_used="json")]
 
 
 class Checkpoint(_Event):
@@ -121,7 +134,7 @@ class RunEnd(_Event):
 
     type: Literal["run_end"] = "run_end"
     status: Status
-    result: Result[Any] | None
+    result: Annotated[Result[Any] | None, PlainSerializer(_result_as_json, when_used="json")]
 
 
 Event = (

@@ -324,14 +324,14 @@ class CheckpointerSuite:
         checkpoints, entries = [_checkpoint(n) for n in range(1, 8)], [_entry(n, n // 2) for n in range(8)]
         for uid in (1, 2):
             await _create(checkpointer, _thread(uid), checkpoints=checkpoints, entries=entries)
-        await checkpointer.write_snapshot(1, 6, "{}")
-        await checkpointer.write_snapshot(1, 9, "{}")
+        await checkpointer.write_snapshot(1, 6, "{}", "[1]")
+        await checkpointer.write_snapshot(1, 9, "{}", "[1]")
         assert await checkpointer.count_checkpoints(1, before=6) == 5
         assert await checkpointer.drop_checkpoints(1, before=6, limit=3) == 3
         assert _seqs(await checkpointer.read_checkpoints(1, before=None, limit=9)) == [1, 2, 6, 7]
         assert [await checkpointer.drop_checkpoints(1, before=6, limit=3) for _ in range(2)] == [2, 0]
         assert [await checkpointer.drop_entries(1, before=3, limit=4) for _ in range(3)] == [4, 2, 0]
-        snapshot = _checkpoint(6, is_snapshot=True, parent=None, state="{}")
+        snapshot = _checkpoint(6, is_snapshot=True, parent=None, state="{}", tasks="[1]")
         assert list((await checkpointer.read_state("t1")).checkpoints) == [snapshot, _checkpoint(7)]
         assert _seqs(await checkpointer.read_entries(1)) == [6, 7]
         assert list((await checkpointer.read_state("t2")).checkpoints) == checkpoints

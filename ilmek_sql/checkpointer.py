@@ -148,8 +148,8 @@ class SQLCheckpointer(Checkpointer):
         values = {"holder": uid, "held": lease, "duration": self._lease_duration()}
         return bool(await self._write(values, statements.renewal, urgent=True))
 
-    async def write_snapshot(self, uid: int, seq: int, state: str) -> None:
-        await self._write({"owner": uid, "chosen": seq, "whole": state}, statements.snapshot)
+    async def write_snapshot(self, uid: int, seq: int, state: str, tasks: str) -> None:
+        await self._write({"owner": uid, "chosen": seq, "whole": state, "all_tasks": tasks}, statements.snapshot)
 
     async def drop_checkpoints(self, uid: int, *, before: int, limit: int) -> int:
         return await self._write({"uid": uid, "before": before, "limit": limit}, statements.checkpoint_removal)

@@ -38,13 +38,15 @@ class FencedTransaction:
         self._put_off = put_off
         self._is_sqlite = driver.database.dialect == "sqlite"
         self._is_applications_turn = False
+        self._is_committing = False
         self._was_split = False
+        self._applications_sql: set[str] = set()
 
     async def run(self, work: Callable[[AsyncSession], Awaitable[Any]]) -> EntryRow:
         if self._put_off:
             raise self._put_off[0]
         try:
-            return await self._run(work)
+            return await self._in_own_task(self._run(work))
         except DRIVER_ERRORS as error:
             if self._is_applications_fault(error):
                 raise
@@ -60,7 +62,7 @@ class FencedTransaction:
             if (entry := await self._stored_entry()) is None:
                 entry = self._slot.entry(await self._call(work))
                 if await self._record(entry):
-                    await self._despite_cancellation(self._commit(stack.pop_all()))
+                    await self._commit(stack.pop_all())
                 else:
                     await self._connection.rollback()
                     entry = await self._stored_entry()
@@ -69,7 +71,8 @@ class FencedTransaction:
 
     def _is_applications_fault(self, error: Exception) -> bool:
         if isinstance(error, sa.exc.DBAPIError):
-            if is_busy(error) or is_disconnect(error):
+            elsewhere = self._is_applications_turn and error.statement not in self._applications_sql
+            if (is_busy(error) or is_disconnect(error)) and not elsewhere:
                 return False
             # A deferred constraint fails only at the commit.
             return self._is_applications_turn or isinstance(error, sa.exc.IntegrityError)
@@ -128,6 +131,7 @@ class FencedTransaction:
         return result
 
     def _check_sql(self, connection: object, cursor: object, sql: str, *rest: object) -> None:
+        self._applications_sql.add(sql)  # tells this connection's errors from those of another database
         if _ENDS_TRANSACTION.match(sql):
             self._refuse_split()
 
@@ -155,6 +159,7 @@ class FencedTransaction:
         return (await self._execute(postgres_writes.lone_row(sql, "journal"), values)).rowcount > 0
 
     async def _commit(self, stack: AsyncExitStack) -> None:
+        self._is_committing = True
         try:
             async with stack, asyncio.timeout(self._driver.patience):
                 await self._connection.commit()
@@ -187,12 +192,17 @@ class FencedTransaction:
         except DRIVER_ERRORS:
             await self._connection.invalidate()
 
-    async def _despite_cancellation(self, work: Coroutine[Any, Any, None]) -> None:
-        """Once COMMIT is on its way the step may have happened, and the runtime must learn whether it has."""
-        task = asyncio.ensure_future(work)
+    async def _in_own_task(self, work: Coroutine[Any, Any, EntryRow]) -> EntryRow:
+        """Pass a cancellation on only once, so that the rollback is not cut short.
+
+        And not at all once COMMIT is on its way: the step may have happened, and the runtime must learn whether it has.
+        """
+        task = asyncio.create_task(work)
         while not task.done():
             try:
                 await asyncio.wait([task])
             except asyncio.CancelledError as cancellation:
+                if not self._put_off and not self._is_committing:
+                    task.cancel()
                 self._put_off.append(cancellation)
-        task.result()
+        return task.result()

@@ -158,7 +158,7 @@ def next_revision(sql: Statements) -> sa.Update:
 def snapshot(sql: Statements) -> sa.ClauseElement:
     checkpoints = sql.tables.checkpoints
     chosen = checkpoints.update().where(checkpoints.c.uid == number("owner"), checkpoints.c.seq == number("chosen"))
-    return chosen.values(is_snapshot=sa.true(), parent=sa.null(), state=text("whole"))
+    return chosen.values(is_snapshot=sa.true(), parent=sa.null(), state=text("whole"), tasks=text("all_tasks"))
 
 
 def checkpoint_removal(sql: Statements) -> sa.ClauseElement:

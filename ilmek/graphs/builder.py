@@ -32,6 +32,8 @@ class GraphBuilder(Generic[S]):
     ) -> None:
         self._name = checked_name(name, "graph name")
         self._version = checked_count(version, "version")
+        if upgrades is not None and not isinstance(upgrades, Mapping):
+            raise GraphError(f'the upgrades of graph "{name}" must be a dict from each older version to its function')
         self._upgrades = dict(upgrades or {})
         for old, upgrade in self._upgrades.items():
             if not isinstance(old, int) or not 1 <= old < version:
@@ -93,7 +95,7 @@ class GraphBuilder(Generic[S]):
         """
         source = checked_name(source, "a router's source")
         _check_pure(fn, f'the router after "{source}"')
-        if isinstance(targets, str | Mapping):
+        if isinstance(targets, str | Mapping) or not isinstance(targets, Iterable | None):
             raise GraphError(f'the targets of the router after "{source}" must be a list of node names')
         declared = None if targets is None else tuple(checked_name(each, "a router's target") for each in targets)
         self._exits.append(Router(source, fn, declared))

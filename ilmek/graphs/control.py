@@ -1,5 +1,6 @@
 """The values with which nodes and routers steer a run."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -58,6 +59,8 @@ class Retry:
         checked_seconds(self.max_delay, "Retry's max_delay")
         if not isinstance(self.factor, int | float) or not self.factor >= 1:
             raise ArgumentError(f"Retry's factor must be a number of at least 1, not {self.factor!r}")
+        if inspect.iscoroutinefunction(self.on):
+            raise ArgumentError("Retry's on is async, and would not be awaited; make it a plain function")
         if (types := _exception_types(self)) is not None and not all(
             isinstance(each, type) and issubclass(each, BaseException) for each in types
         ):

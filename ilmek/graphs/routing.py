@@ -12,6 +12,7 @@ from ilmek.arguments import MAX_TASKS
 from ilmek.errors import GraphError, LimitError
 from ilmek.graphs.compiled import Edge, Graph, Router
 from ilmek.graphs.control import END, START, Send
+from ilmek.notes import add_note
 from ilmek.state import Values, WrongTypeError
 
 
@@ -95,7 +96,7 @@ def _follow(graph: Graph[Any], way: Edge | Router, values: Values[Any]) -> Seque
             raise GraphError(f'the guard to "{way.target}" returned a coroutine; do async work in a node')
         return (Task(way.target),) if holds and way.target != END else ()
     except Exception as error:
-        error.add_note(f'while routing from node "{way.source}"')
+        add_note(error, f'while routing from node "{way.source}"')
         raise
 
 

@@ -34,7 +34,7 @@ class Admission:
             loaded, ledger = await open_thread(self._graph, store, options.thread_id, self.request_id)
             if ledger is None:
                 return self._claimed(self._request.create(self._graph, options, loaded.now)), Verdict.RUN
-            if loaded.request_seen:
+            if loaded.request_seen and not _was_withdrawn(ledger, options.request_id):
                 self._request, self.request_id = _Repeat(options.request_id), None
             request = self._request
             if ledger.status == "running" and await self._outwait(store, ledger, request):
@@ -49,7 +49,7 @@ class Admission:
             if ledger.row.lease is not None and (verdict is Verdict.RUN or (forks and verdict is Verdict.STORE)):
                 await fence_out(store, loaded)
                 continue
-            if verdict is Verdict.RUN and not isinstance(request, Recover):
+            if not isinstance(request, Recover) and not ledger.journal.pauses(ledger.now()):
                 self._claimed(ledger)
             return ledger, verdict
 
@@ -66,12 +66,14 @@ class Admission:
             return True
         # Naming the head continues it, and repeats no step; unless it is to answer a spent pause differently.
         was_paused = ledger.timeline.head.last_entry is not None
-        return isinstance(request, Answer) and was_paused and not ledger.journal.pauses(ledger.now())
+        return (
+            isinstance(request, Answer) and was_paused and not request.names_only(ledger.journal.pauses(ledger.now()))
+        )
 
     async def _outwait(self, store: Checkpointer, ledger: Ledger, request: Request) -> bool:
         """Wait for the holder to go, as far as the request allows; say whether it did."""
-        if isinstance(request, Answer) and ledger.journal.pauses(ledger.now()):
-            return False
+        if isinstance(request, Answer) and not self._forks(ledger, request):
+            return False  # it answers what is open now; by waiting it could answer a question that nobody has seen
         awaits_lapse = type(request) is Recover and request.max_crashes is None
         delay = 0.005
         row: ThreadRow | None = ledger.row
@@ -86,6 +88,11 @@ class Admission:
             if row is not None and status_of(row, now) != "running":
                 break
         return True
+
+
+def _was_withdrawn(ledger: Ledger, request_id: str | None) -> bool:
+    """An answer that its type refused on replay was not accepted after all, so its id may be used again."""
+    return any(wait.rejected_request == request_id for wait in ledger.journal.open.values())
 
 
 class _Repeat(Recover):

@@ -85,14 +85,16 @@ class Attempt:
             if self.shared.stopping:
                 raise error
             cancelled, error = error, None
-            if self.halt is None:  # raising it as it is would look like the caller's own cancellation
+            if (
+                self.halt is None and not self.replay.violation
+            ):  # raising it as it is would look like the caller's own cancellation
                 error = RuntimeError(f'node "{self.site.node.name}" awaited something that was cancelled')
                 error.__cause__ = cancelled
         if error is None and self.halt is not None and not self.replay.violation:
             self.replay.record_failures()
             return HALTED
         self.replay.conclude(error)
-        if error := error or self.replay.violation:
+        if error := self.replay.violation or error:
             raise error
         return self._value
 
@@ -158,8 +160,9 @@ class Attempt:
         return self.replay.use(key, expected, what, caller)
 
     async def admit(self, use: Use) -> None:
-        """Refuse a step or a wait once the attempt is over. Else make sure that what led to it is stored."""
-        if self._closed or self.shared.stopping:
+        """Let a step or a wait start, unless the attempt is over."""
+        use.unawaited = None
+        if self._closed or self.shared.stopping or self.replay.violation:
             await self._refuse()
         self._activity += 1
         if use.entry is not None and asyncio.current_task() is not self._body:

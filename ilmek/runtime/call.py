@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 import uuid
 from collections.abc import Mapping
@@ -22,6 +23,8 @@ from ilmek.runtime.requests import Answer, Recover, Request, Verdict
 from ilmek.runtime.tasks import outlast
 from ilmek.runtime.tracing import NO_SPAN, current_tracer, span
 from ilmek.storage.listings import Status
+
+_LONGEST_BACKOFF = 2.0
 
 
 class Call:
@@ -51,12 +54,17 @@ class Call:
         tracer, name = self._tracer, self._graph.name
         ids = {"graph": name, "thread_id": self._options.thread_id, "run_id": self._run_id}
         with span(tracer, f"run {name}", **ids) if tracer else NO_SPAN as current:
-            result = None
-            while result is None:  # another call wrote between this one's read and its write
-                result = await self._try()
+            result = await self._until_written()
             if current is not None:
                 current.set_attribute("ilmek.status", result.status)
             return result
+
+    async def _until_written(self) -> Result[Any]:
+        """Another call may write between this one's read and its write. A crowd of them spreads out."""
+        started = time.monotonic()
+        while (result := await self._try()) is None:
+            await asyncio.sleep(random.uniform(0, min(time.monotonic() - started, _LONGEST_BACKOFF)))
+        return result
 
     async def _try(self) -> Result[Any] | None:
         ledger, verdict = await self._admission.decide()

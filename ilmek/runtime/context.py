@@ -89,7 +89,7 @@ class Context(Generic[Deps]):
         a cancellation or a lost lease may repeat: see `idempotency_key`.
         """
         step = self._new_step(key, fn, returns)
-        return step.run(step.call, fn, args)
+        return step.use.awaiting(step.run(step.call, fn, args))
 
     @overload
     def interrupt(
@@ -123,25 +123,29 @@ class Context(Generic[Deps]):
         """
         self._require_checkpointer("ctx.interrupt")
         where = f'the answer_type of a pause in node "{self.node}"'
-        codec = None if answer_type is None else codec_for(answer_type, where)
+        codec = None if answer_type is None or answer_type is Any else codec_for(answer_type, where)
         schema = codec.json_schema(where) if codec else None
         delay = None if timeout is None else checked_delay(timeout, "timeout")
         shown = from_json(shown_json(payload, f'the payload of a pause in node "{self.node}"'))
         use = self._attempt.use(key, kinds.PAUSE_KINDS, "a pause")
-        return waits.pause(self._attempt, use, shown, codec, schema, delay)
+        return waits.Question(
+            self._attempt, use, use.awaiting(waits.pause(self._attempt, use, shown, codec, schema, delay))
+        )
 
     def sleep(self, key: str, duration: float | timedelta) -> Coroutine[Any, Any, None]:
         """End the run as `sleeping`. Once the time has passed, `recover` or a worker replays the node past here."""
         self._require_checkpointer("ctx.sleep")
         delay = checked_delay(duration, "a sleep's duration")
-        return waits.sleep(self._attempt, self._attempt.use(key, kinds.TIMER_KINDS, "a sleep"), delay)
+        use = self._attempt.use(key, kinds.TIMER_KINDS, "a sleep")
+        return use.awaiting(waits.sleep(self._attempt, use, delay))
 
     def call(self, key: str, graph: Graph[S], input: object = None) -> Coroutine[Any, Any, S]:
         """Run another graph inside this task, as durably as this one, and give its final state."""
         from ilmek.runtime.subgraphs import call  # a subgraph's nodes have contexts in their turn
 
         check_graph(graph)
-        return call(self._attempt, self._attempt.use(key, kinds.CALL_KINDS, "a subgraph call"), graph, input)
+        use = self._attempt.use(key, kinds.CALL_KINDS, "a subgraph call")
+        return use.awaiting(call(self._attempt, use, graph, input))
 
     def emit(self, payload: object) -> None:
         """Send a `custom` event to whoever streams the run. It is not recorded, and works from sync code."""
@@ -164,7 +168,7 @@ class Context(Generic[Deps]):
     ) -> Coroutine[Any, Any, Any]:
         """A step whose entry `perform` commits, for `ilmek_sql.transaction`."""
         step = self._new_step(key, fn, returns)
-        return step.run(step.call_through, perform)
+        return step.use.awaiting(step.run(step.call_through, perform))
 
     def _new_step(self, key: str, fn: Callable[..., Any], returns: object) -> Step:
         if not callable(fn):

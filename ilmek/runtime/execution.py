@@ -95,7 +95,7 @@ class Execution:
     async def _release(self, halt: Halt, failed_node: str | None = None) -> bool:
         """Store how the pass ended and let the thread go. False means that the last answer came meanwhile: go on."""
         ledger, failure = self._ledger, self.failure
-        self._record(halt)
+        marked = self._record(halt)
         error = None
         if failure is not None:
             self._shared.log(logging.INFO, "run failed with %s", type(failure).__name__, node=failed_node)
@@ -104,7 +104,9 @@ class Execution:
         go_on = self._shared.waking is not None and self._shared.waking.paused
         while True:
             status: Status
-            if failure is not None:
+            if failure is not None and failure is self._shared.incompatible and self._stopped_status == "queued":
+                status, error = "queued", None  # left for a worker whose code can load that subgraph
+            elif failure is not None:
                 status = "error"
             elif self._shared.stopping:
                 status = self._stopped_status
@@ -115,24 +117,30 @@ class Execution:
             if await self._lease.transition(status, error):
                 break
             go_on = True
-        if halt.waits and (emitter := self._shared.emitter):
+        if marked and (emitter := self._shared.emitter):
             emitter.emit("checkpoint", (), checkpoint_id=ledger.checkpoint_id)
         for _, wait in halt.waits.values():
             if wait.token in self._answered and self.failure is None:
                 self.failure = InvalidAnswerError(f'pause "{wait.id}" is open again: {wait.rejected}')
         return status != "running"
 
-    def _record(self, halt: Halt) -> None:
+    def _record(self, halt: Halt) -> bool:
+        """Stage the halt, and say whether that made a checkpoint."""
         ledger, now = self._ledger, self._ledger.now()
         waits = sorted(halt.waits.items(), key=lambda item: item[1][1].order)
         for token, (slot, (kind, wait)) in zip(new_tokens(len(waits)), waits, strict=True):
             if kind == kinds.PAUSE and not wait.token:
                 wait = wait.opened(token, now)  # the time to answer starts when the question can be seen
+            elif wait.token in self._answered:
+                wait = wait._replace(rejected_request=self._shared.options.request_id)
             ledger.record(*slot, kind, wait.dump())
         for task in halt.tasks:
             ledger.record(task, kinds.OUTCOME, kinds.HALTED)
-        if waits:
+        # A fork from here must have the steps that siblings have taken since the last such checkpoint.
+        marks = bool(ledger.journal.open) and ledger.journal.last != ledger.timeline.head.last_entry
+        if marks:
             ledger.mark()
+        return marks
 
     def _announce_superstep(self) -> None:
         if emitter := self._shared.emitter:

@@ -1,16 +1,17 @@
 """Recording an exception that a node caught, and raising it again on replay without running any of its code."""
 
 import contextlib
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
-from pydantic_core import InitErrorDetails, PydanticCustomError, from_json, to_json
+from pydantic_core import ErrorDetails, PydanticCustomError, from_json, to_json
+from pydantic_core.core_schema import ErrorType
 
-from ilmek.errors import IlmekError, StepError
-from ilmek.state import shown_json
+from ilmek.errors import StepError
+from ilmek.runtime.packing import loaded_classes, pack, unpack
+from ilmek.state import check_limits
 
 _SUMMARY_LENGTH = 4000
 
@@ -50,92 +51,93 @@ def load_failure(text: str) -> Exception:
 
 
 def _describe(error: BaseException) -> dict[str, Any]:
-    record = {"module": type(error).__module__, "class": type(error).__qualname__, "message": message_of(error)}
-    details = {"args": error.args, "attributes": _json_values(dict(_attributes(error)))}
+    record: dict[str, Any] = {"module": type(error).__module__, "class": type(error).__qualname__}
+    record |= {"message": message_of(error), "attributes": _each(_pack, dict(_attributes(error)))}
     if isinstance(error, BaseExceptionGroup):
-        return record | details | {"args": [error.message], "members": [_describe(each) for each in error.exceptions]}
+        return record | _each(_pack, {"args": (error.message,)}) | {"members": list(map(_describe, error.exceptions))}
     if isinstance(error, ValidationError):
-        details |= {"args": [error.title], "errors": from_json(error.json(include_url=False))}
-    return record | _json_values(details)
+        lines = [_each(_pack, {**line, "ctx": _context_of(line)}) for line in error.errors(include_url=False)]
+        return record | {"title": error.title, "lines": lines}
+    return record | _each(_pack, {"args": error.args})
+
+
+def _context_of(line: ErrorDetails) -> dict[str, Any]:
+    context = line.get("ctx", {})
+    return {name: message_of(value) if isinstance(value, Exception) else value for name, value in context.items()}
 
 
 def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
     yield from ((name, value) for name, value in vars(error).items() if not name.startswith("__"))
     for kind in type(error).__mro__:  # slots, and built-in fields such as `errno`
         for name, member in vars(kind).items():
-            is_field = isinstance(member, MemberDescriptorType) and not name.startswith("__")
-            if is_field and (value := getattr(error, name, _UNSET)) is not _UNSET and not _unset_field(kind, value):
-                yield name, value
+            if isinstance(member, MemberDescriptorType) and not name.startswith("__") and hasattr(error, name):
+                value = getattr(error, name)
+                if value is not None or kind.__module__ != "builtins":  # a filename of None would show in the message
+                    yield name, value
 
 
-_UNSET = object()
+def _pack(value: object) -> Any:
+    check_limits(value)
+    return pack(value)
 
 
-def _unset_field(kind: type, value: object) -> bool:
-    # Setting OSError.filename to None would show in the message.
-    return value is None and kind.__module__ == "builtins"
-
-
-def _json_values(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {}
+def _each(convert: Callable[[Any], Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what cannot be converted: a missing attribute fails loudly, where a changed one would mislead."""
+    converted = {}
     for name, value in values.items():
-        with contextlib.suppress(IlmekError):
-            kept[name] = from_json(shown_json(value, name))
-    return kept
+        with contextlib.suppress(Exception):
+            converted[name] = convert(value)
+    return converted
 
 
 def _rebuild(record: dict[str, Any]) -> Exception:
-    message = record["message"]
-    error = None
-    if kind := _loaded_class(record["module"], record["class"]):
-        with contextlib.suppress(Exception):
-            error = _build(kind, record)
-    if error is None:
-        error = _build(StepError, {"message": message, "attributes": record.get("attributes", {})})
-        error.add_note(f"recorded as {record['module']}.{record['class']}, which is not loaded or cannot be rebuilt")
+    for kind in loaded_classes(record["module"], record["class"], (Exception,)):
+        if issubclass(kind, Exception):
+            with contextlib.suppress(Exception):
+                return _validation_error(record) if kind is ValidationError else _with_message(kind, record)
+    error = _with_message(StepError, {"message": record["message"], "attributes": record["attributes"]})
+    error.add_note(f"recorded as {record['module']}.{record['class']}, which is not loaded or cannot be rebuilt")
     return error
 
 
+def _validation_error(record: dict[str, Any]) -> ValidationError:
+    lines: Any = [{"input": None, "ctx": {}} | _each(unpack, line) for line in record["lines"]]
+    for line in lines:
+        if line["type"] not in get_args(ErrorType):
+            line["type"] = PydanticCustomError(line["type"], line["msg"], line["ctx"] or None)
+    error = ValidationError.from_exception_data(record["title"], lines)
+    if message_of(error) == record["message"]:
+        return error
+    return ValidationError.from_exception_data(record["title"], lines, input_type="json")
+
+
+def _with_message(kind: type[Exception], record: dict[str, Any]) -> Exception:
+    message = record["message"]
+    error = _build(kind, record)
+    for args in (error.args, (message,), (_Verbatim(message),)):
+        object.__setattr__(error, "args", args)
+        if message_of(error) == message:
+            return error
+    # Its __str__ needs something that JSON could not hold. A subclass still meets the node's `except` clause.
+    return _build(type(kind.__name__, (kind,), {"__str__": lambda _: message, "__module__": __name__}), record)
+
+
+class _Verbatim(str):
+    """For KeyError, whose message is the repr of its argument."""
+
+    __repr__ = str.__str__
+
+
 def _build(kind: type[Exception], record: dict[str, Any]) -> Exception:
-    message, args = record["message"], record.get("args", [record["message"]])
-    if issubclass(kind, ValidationError):
-        lines = [
-            InitErrorDetails(type=PydanticCustomError(e["type"], e["msg"]), loc=tuple(e["loc"]), input=e["input"])
-            for e in record["errors"]
-        ]
-        return kind.from_exception_data(args[0], lines)
+    args = _each(unpack, {"args": record.get("args")}).get("args")
+    args = (record["message"],) if args is None else args
     if issubclass(kind, ExceptionGroup):
         error: Exception = BaseExceptionGroup.__new__(kind, args[0], [_rebuild(each) for each in record["members"]])
     else:
         built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, Exception))
         error = built_in.__new__(kind)
-    for name, value in record.get("attributes", {}).items():
+    for name, value in (_each(unpack, record["attributes"]) | {"args": args}).items():
         if not name.startswith("__"):
             with contextlib.suppress(AttributeError, TypeError):
                 object.__setattr__(error, name, value)
-    for candidate in (args, [message]):
-        object.__setattr__(error, "args", tuple(candidate))
-        if message_of(error) == message:
-            return error
-    if record.get("last_resort"):
-        return error
-    # Its __str__ needs something that JSON could not hold. A subclass still meets the node's `except` clause.
-    stand_in = type(kind.__name__, (kind,), {"__str__": lambda _: message, "__module__": __name__})
-    return _build(stand_in, record | {"last_resort": True})
-
-
-def _loaded_class(module: str, name: str) -> type[Exception] | None:
-    """Never imports, and never triggers a module's lazy attributes."""
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if isinstance(found, type) and issubclass(found, Exception):
-        return found
-    # A class made inside a function, or one whose module does not export it. The newest of that name wins.
-    unseen: list[type[Exception]] = [Exception]
-    while unseen:
-        kind = unseen.pop()
-        if (kind.__module__, kind.__qualname__) == (module, name):
-            return kind
-        unseen += type.__subclasses__(kind)
-    return None
+    return error

@@ -1,6 +1,7 @@
 """A run's hold on its thread: renewing the lease, and the fenced writes made under it."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -37,6 +38,18 @@ class Lease:
         self._waiters: list[asyncio.Future[None]] = []
 
     def keep(self) -> None:
+        """Renew in the background until `close`."""
+        if self._store is not None:
+            self._store._holders[self.token] = self._revoke
+        self._schedule_renewal()
+
+    def _revoke(self, cause: str) -> None:
+        """May be called from another thread. The error is set at once, so that no further step begins."""
+        self.error = self.error or self._lost(cause)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(lambda: self._on_lost())
+
+    def _schedule_renewal(self) -> None:
         if self._store is not None:
             gap = min(self._store.lease / 3, _LONGEST_RENEWAL_GAP)
             self._timer = self._loop.call_later(
@@ -45,6 +58,8 @@ class Lease:
 
     async def close(self) -> None:
         self._on_lost = lambda: None
+        if self._store is not None:
+            self._store._holders.pop(self.token, None)
         if self._renewal is not None and not self._renewal.done():
             self._renewal.cancel()
             await outlast(self._renewal)
@@ -74,7 +89,7 @@ class Lease:
             self.lose(error)
         else:
             self._renewed = started
-            self.keep()
+            self._schedule_renewal()
 
     async def confirm(self) -> None:
         """Before an effect. A process that was frozen past its lease asks first whether the thread is still its own."""
@@ -170,7 +185,11 @@ class Lease:
             cause = "was cancelled"
         else:
             cause = f"was taken over when its {store.lease:g} second lease lapsed (was the event loop blocked?)"
-        raise LeaseLostError(f'thread "{ours.thread_id}" {cause}; this run has stopped, and wrote nothing since')
+        raise self._lost(cause)
+
+    def _lost(self, cause: str) -> LeaseLostError:
+        thread_id = self._ledger.row.thread_id
+        return LeaseLostError(f'thread "{thread_id}" {cause}; this run has stopped, and wrote nothing since')
 
 
 def _batches(entries: list[EntryRow]) -> Iterator[list[EntryRow]]:

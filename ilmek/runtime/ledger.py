@@ -31,7 +31,7 @@ class Ledger:
         self.timeline = timeline
         self.journal = journal
         self.status: Status = status_of(row, now)
-        self.inbox = {wait.token for wait in journal.open.values() if wait.token}
+        self.inbox = set(journal.listed)
         self.entries: list[EntryRow] = []
         self.checkpoints: list[CheckpointRow] = []
         self.fork_seq: int | None = None  # set when opened at an earlier checkpoint: the branch's first `seq`
@@ -173,7 +173,9 @@ class Ledger:
         timeline = self.timeline
         if self.store is not None and not timeline.unsaved:
             head = timeline.head
-            cached = Cached(timeline.graph, self.row.uid, head.seq, head.at, timeline.values, timeline.weight)
+            cached = Cached(
+                timeline.graph, self.row.uid, head.seq, head.at, head.tasks, timeline.values, timeline.weight
+            )
             self.store._states.put(self.row.thread_id, cached)
 
 

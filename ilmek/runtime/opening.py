@@ -33,7 +33,8 @@ async def open_thread(
         if (row.uid, rows[-1].at) != (cached.uid, cached.at):  # made again, or restored from a backup
             store._states.put(thread_id, None)
             return await open_thread(graph, store, thread_id, request_id)
-        timeline = Timeline(graph, rows[-1], cached.values, stored_tasks(thread_id, rows[-1]), cached.weight)
+        head = rows[-1]._replace(tasks=cached.tasks)
+        timeline = Timeline(graph, head, cached.values, stored_tasks(thread_id, head), cached.weight)
     timeline = timeline or Timeline.load(graph, thread_id, rows)
     if row.status == "cancelled":
         timeline.tasks, journal = [], Journal()

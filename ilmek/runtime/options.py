@@ -36,6 +36,7 @@ class RunOptions(TypedDict, total=False):
 @dataclass(slots=True)
 class Options:
     thread_id: str
+    thread_was_named: bool
     checkpointer: Checkpointer | None
     deps: Any
     recursion_limit: int
@@ -69,13 +70,16 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         request_id = checked_id(request_id, "request id")
     if (thread_id := given.get("thread_id")) is None:
         thread_id = uuid.uuid5(_REQUEST_NAMESPACE, f"{graph.name}\0{request_id}") if request_id else uuid.uuid4()
+    if not isinstance(strict := given.get("strict", True), bool):
+        raise ArgumentError(f"strict must be True or False, not {strict!r}")
     cap = given.get("max_concurrency")
     return Options(
         thread_id=checked_id(thread_id),
+        thread_was_named=given.get("thread_id") is not None,
         checkpointer=checkpointer,
         deps=given.get("deps"),
         recursion_limit=checked_count(given.get("recursion_limit", 100), "recursion_limit"),
-        strict=given.get("strict", True),
+        strict=strict,
         wait=checked_seconds(given.get("wait", 0), "wait"),
         discard=discard,
         max_concurrency=None if cap is None else checked_count(cap, "max_concurrency"),

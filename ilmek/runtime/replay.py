@@ -1,10 +1,12 @@
 """One attempt's reading of its task's journal: numbering keys, strict mode, and which failures are kept."""
 
 import asyncio
+import inspect
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from ilmek.errors import NondeterminismError
+from ilmek.errors import GraphError, IlmekError, NondeterminismError
 from ilmek.runtime.failures import chain_of, dump_failure, load_failure
 from ilmek.runtime.frames import Halt, Site
 from ilmek.storage import journal as kinds
@@ -29,7 +31,16 @@ class Use:
     entry: EntryRow | None  # as recorded before this attempt
     failure: Exception | None = None
     followed_from: int = 0  # the index of the first use that could have seen the failure
+    unawaited: Coroutine[Any, Any, Any] | None = None  # what the node was given, until it starts
     halt: Halt | None = None  # for a subgraph, its tasks that wait
+
+    def awaiting(self, coroutine: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
+        self.unawaited = coroutine
+        return coroutine
+
+
+def never_awaited(site: Site, use: Use) -> GraphError:
+    return GraphError(f'node "{site.node.name}" did not await "{use.key}", so it never happened; put await before it')
 
 
 class Replay:
@@ -54,7 +65,7 @@ class Replay:
         self._users: dict[str, asyncio.Task[Any]] = {}
         self._unrecorded: list[Use] = []  # failures that nothing has followed yet
         self.failures_staged = 0
-        self.violation: NondeterminismError | None = None  # fails the task even if the node catches it
+        self.violation: IlmekError | None = None  # fails the task, and stops its steps, even if the node catches it
 
     @property
     def _entries(self) -> dict[str, EntryRow]:
@@ -83,8 +94,8 @@ class Replay:
         return use
 
     def _violate(self, what: str) -> NondeterminismError:
-        self.violation = NondeterminismError(f'node "{self._site.node.name}" {what}')
-        return self.violation
+        self.violation = error = NondeterminismError(f'node "{self._site.node.name}" {what}')
+        return error
 
     def fail(self, use: Use, error: Exception) -> None:
         use.failure, use.followed_from = error, len(self._uses)
@@ -117,6 +128,8 @@ class Replay:
         """The node returned, or raised `error`."""
         if not self._uses and not self._entries:
             return
+        if error is None:
+            self._check_awaited()
         asked = {use.key for use in self._uses} | {kinds.OUTCOME}
         unasked = [key for key in self._entries if key not in asked]
         self._forget_failures(chain_of(error) if error else set(), unasked)
@@ -126,7 +139,8 @@ class Replay:
         if self._strict and (missed := [key for key in unasked if (path, key) not in journal.exempt]):
             self._violate(
                 f"finished its replay without asking for recorded {', '.join(f'{key!r}' for key in missed[:10])}; "
-                "decide only on the state and on step results, or pass strict=False if the code changed on purpose"
+                "decide only on the state and on step results (so put a timeout inside a step, not around it), "
+                "or pass strict=False if the code changed on purpose"
             )
             return
         for key, entry in list(self._entries.items()):
@@ -134,6 +148,12 @@ class Replay:
                 self._ledger.record(path, key, kinds.FORGOTTEN)
             elif entry.kind == kinds.CALL:
                 self._close_waits_in(key)
+
+    def _check_awaited(self) -> None:
+        for use in self._uses:
+            if use.unawaited is not None and inspect.getcoroutinestate(use.unawaited) == inspect.CORO_CREATED:
+                use.unawaited.close()
+                self.violation = self.violation or never_awaited(self._site, use)
 
     def _forget_failures(self, escaped: set[int], unasked: list[str]) -> None:
         last_kept = max((use.index for use in self._uses if use.failure is None), default=-1)

@@ -41,7 +41,7 @@ class Start:
         if ledger.status == "running":
             raise busy(options.thread_id)
         if ledger.status not in ("done", "cancelled") and options.discard != "always":
-            paused = bool(ledger.journal.pauses())
+            paused = bool(ledger.journal.pauses(ledger.now()))
             if paused or ledger.status not in FAILED or options.discard != "failed":
                 raise _unfinished(ledger, paused)
         timeline = ledger.timeline
@@ -67,6 +67,8 @@ class Answer:
         if not pauses:
             raise _no_pause(ledger)
         given = self._match(pauses, ledger) if self.keyed else self._only(pauses, options.thread_id)
+        # If the write loses a race, the retry must answer these askings and not the ones that follow them.
+        self.answers, self.keyed = {pauses[slot].token: answer for slot, answer in given.items()}, True
         texts = {slot: checked_answer(pauses[slot], answer) for slot, answer in given.items()}
         if ledger.row.lease is None or ledger.fork_seq is not None:  # else checkpoints are the holder's to write
             ledger.adopt()
@@ -77,6 +79,11 @@ class Answer:
             return Verdict.STORE
         ledger.fire_timers()
         return Verdict.RUN
+
+    def names_only(self, pauses: dict[Slot, Wait]) -> bool:
+        """Whether these pauses are all that the call could mean."""
+        names = {name for wait in pauses.values() for name in (wait.id, wait.token)}
+        return bool(pauses) and not (self.keyed and isinstance(self.answers, Mapping) and self.answers.keys() - names)
 
     def _only(self, pauses: dict[Slot, Wait], thread_id: str) -> dict[Slot, object]:
         if len(pauses) > 1:
@@ -143,6 +150,8 @@ def busy(thread_id: str) -> IlmekError:
 def _no_thread(options: Options) -> str:
     if options.checkpointer is None:
         return "no checkpointer was given; pass checkpointer= and thread_id= as on the first run"
+    if not options.thread_was_named:
+        return "no thread was named; pass thread_id=, which the first run's result has"
     return f'there is no thread "{options.thread_id}"; check thread_id= and the database'
 
 
@@ -162,7 +171,7 @@ def _unfinished(ledger: Ledger, paused: bool) -> IlmekError:
 
 def _no_pause(ledger: Ledger) -> IlmekError:
     if ledger.journal.pauses():
-        fix = "the deadline for an answer has passed, and recover or a worker continues it"
+        fix = "the deadline for an answer has passed; call recover to continue it"
     elif ledger.status in ("done", "cancelled"):
         fix = "call run to give it new input"
     elif ledger.status == "running":

@@ -1,7 +1,7 @@
 """The four calls that work on a thread, and the `Run` that each gives."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Unpack
 
@@ -13,7 +13,7 @@ from ilmek.runtime.call import Call
 from ilmek.runtime.emitter import Emitter
 from ilmek.runtime.options import RunOptions
 from ilmek.runtime.requests import Answer, Recover, Request, Start
-from ilmek.runtime.tasks import outlast
+from ilmek.runtime.tasks import Wrapped, outlast
 
 
 def run(graph: Graph[S], input: object = None, **options: Unpack[RunOptions]) -> "Run[S]":
@@ -36,28 +36,22 @@ def recover(graph: Graph[S], **options: Unpack[RunOptions]) -> "Run[S]":
     return Run(graph, Recover(), options)
 
 
-class Run(Coroutine[Any, Any, Result[S]], Generic[S]):
+class Run(Wrapped[Result[S]], Generic[S]):
     """A call that has not begun. Use it once: await it, `stream` it or `submit` it."""
 
     def __init__(self, graph: Graph[S], request: Request, options: Mapping[str, Any]) -> None:
         self._call = (graph, request, options)
         self._used = False
         # Made now, so that Python warns about a run that is never awaited.
-        self._coroutine = _ilmek_run(*self._call)
+        super().__init__(_ilmek_run(*self._call))
 
     def __await__(self) -> Generator[Any, None, Result[S]]:
         self._use()
-        return self._coroutine.__await__()
+        return super().__await__()
 
     def send(self, value: Any) -> Any:
         self._used = True
-        return self._coroutine.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._coroutine.throw(*error)
-
-    def close(self) -> None:
-        self._coroutine.close()
+        return super().send(value)
 
     async def submit(self) -> Result[S]:
         """Validate and commit the call, and leave the thread `queued` for `recover` or a worker. Runs no node."""
@@ -109,7 +103,10 @@ class _Events(AsyncIterator[Event]):
     async def __anext__(self) -> Event:
         while not self._emitter.events:
             if self._task.done():
-                if not self._reported:
+                # A node's own StopAsyncIteration would only end the loop, so it is raised on leaving the block.
+                if not self._reported and (
+                    self._task.cancelled() or not isinstance(self._task.exception(), StopAsyncIteration)
+                ):
                     self._reported = True
                     self._task.result()
                 raise StopAsyncIteration

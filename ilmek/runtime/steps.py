@@ -142,4 +142,9 @@ class Step:
     def _decode(self, entry: EntryRow) -> tuple[str, Any]:
         if entry.kind == kinds.UNTYPED and not self._codec.typed:
             return kinds.UNTYPED, None
-        return kinds.STEP, self._codec.decode(entry.value, self._where)
+        try:
+            return kinds.STEP, self._codec.decode(entry.value, self._where)
+        except SerializationError as error:
+            raise SerializationError(
+                f"{error}. It was recorded earlier: declare a type that reads it, and call recover"
+            ) from error.__cause__

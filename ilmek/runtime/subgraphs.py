@@ -5,7 +5,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from ilmek.arguments import MAX_CALL_DEPTH
-from ilmek.errors import LimitError
+from ilmek.errors import IncompatibleThreadError, LimitError
 from ilmek.graphs.compiled import Graph
 from ilmek.runtime.attempt import Attempt
 from ilmek.runtime.frames import Frame, Halt
@@ -30,11 +30,14 @@ async def call(attempt: Attempt, use: Use, graph: Graph[Any], input: object) -> 
     try:
         await attempt.prepare_effect()
         timeline = await _open(attempt, use, path, graph, input)
-        try:
-            halt = await _run(attempt, use, path, timeline)
-        except Exception as error:
+        halt = await _run(attempt, use, path, timeline)
+    except Exception as error:
+        if isinstance(error, IncompatibleThreadError):
+            # Not the node's to catch: a fallback would run in place of work that other code can still finish.
+            attempt.shared.incompatible = attempt.replay.violation = error
+        else:
             attempt.replay.fail(use, error)
-            raise
+        raise
     finally:
         attempt.end_effect(use)
     if halt is not None:

@@ -8,6 +8,7 @@ from pydantic_core import from_json, to_json
 
 from ilmek.errors import IlmekError, RecursionLimitError
 from ilmek.graphs.routing import ENTRY, Task, dump_tasks, load_tasks, plan, split_deferred, task_names
+from ilmek.notes import add_note
 from ilmek.runtime.failures import summary_of
 from ilmek.runtime.frames import Frame, Halt, Shared, Site
 from ilmek.runtime.node import Finished, run_task
@@ -124,9 +125,9 @@ class Superstep:
         self.failed_node = site.node.name
         self._note(error, f'in node "{site.name}"')
         for other_site, other in others[:_OTHER_FAILURES_NOTED]:
-            _add_note(error, f'node "{other_site.name}" failed too: {summary_of(other)[:300]}')
+            add_note(error, f'node "{other_site.name}" failed too: {summary_of(other)[:300]}')
         if len(others) > _OTHER_FAILURES_NOTED:
-            _add_note(error, f"and so did {len(others) - _OTHER_FAILURES_NOTED:,} more tasks")
+            add_note(error, f"and so did {len(others) - _OTHER_FAILURES_NOTED:,} more tasks")
         return error
 
     def _fold(self, tasks: Sequence[Task], deferred: Sequence[Task]) -> Folded:
@@ -145,14 +146,7 @@ class Superstep:
 
     def _note(self, error: BaseException, where: str) -> None:
         thread_id = self._frame.shared.options.thread_id
-        _add_note(error, f'{where} of graph "{self._timeline.graph.name}", on thread "{thread_id}"')
-
-
-def _add_note(error: BaseException, note: str) -> None:
-    # Not add_note, which a frozen dataclass refuses.
-    notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:
-        notes.append(note)
+        add_note(error, f'{where} of graph "{self._timeline.graph.name}", on thread "{thread_id}"')
 
 
 def out_of_supersteps(timeline: Timeline, shared: Shared) -> RecursionLimitError:

@@ -5,12 +5,33 @@ import contextlib
 import contextvars
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 _MAX_THREADS = 128
+
+T = TypeVar("T")
+
+
+class Wrapped(Coroutine[Any, Any, T]):
+    """A coroutine that can have methods of its own. `asyncio.run`, `create_task` and `gather` all take it."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
 
 
 async def outlast(*futures: asyncio.Future[Any]) -> None:

@@ -85,7 +85,7 @@ async def history(
     with chain.reading(thread_id):
         page = [
             _snapshot(graph, thread, row, document, journals.get(row.scope, ()))
-            for index, (row, document) in enumerate(zip(rows, chain.documents(rows), strict=True))
+            for index, (row, document) in enumerate(zip(chain.with_tasks(rows), chain.documents(rows), strict=True))
             if index >= len(rows) - limit
         ]
     return page[::-1]

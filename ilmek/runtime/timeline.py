@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from ilmek.errors import IncompatibleThreadError
-from ilmek.graphs.compiled import Graph
+from ilmek.errors import IncompatibleThreadError, SerializationError
+from ilmek.graphs.compiled import Graph, Node
 from ilmek.graphs.routing import ENTRY, Task, dump_tasks, in_fold_order, load_tasks
-from ilmek.state import Delta, Values, WrongTypeError
+from ilmek.state import Delta, Values
 from ilmek.storage import chain
 from ilmek.storage.rows import CheckpointRow
 
@@ -33,10 +33,13 @@ class Timeline:
     def load(cls, graph: Graph[Any], thread_id: str, rows: Sequence[CheckpointRow]) -> "Timeline":
         with chain.reading(thread_id):
             document = chain.last_document(rows)
-        head = rows[-1]
+        head = chain.with_tasks(rows)[-1]
         values, changed = restore(graph, thread_id, document, head.version)
-        weight = sum(chain.weight_of(row.state) for row in rows)
-        return cls(graph, head, values, stored_tasks(thread_id, head), weight, changed)
+        weight = sum(chain.weight_of(row.state, row.tasks) for row in rows)
+        tasks = stored_tasks(thread_id, head)
+        if head.version != graph.version:
+            tasks = [_upgrade_send(graph, thread_id, task, head.version) for task in tasks]
+        return cls(graph, head, values, tasks, weight, changed)
 
     @property
     def upgraded(self) -> bool:
@@ -54,10 +57,7 @@ class Timeline:
                     'keep the node until such threads finish, or drop the task with cancel or discard="always"',
                 )
             if task.input is not None:
-                try:
-                    node.input.decode(task.input, f'the input sent to "{task.node}"')
-                except WrongTypeError as error:
-                    raise incompatible(thread_id, f"{error}; keep accepting it until such threads finish") from error
+                _check_send(node, task.input, thread_id)
         self.tasks = in_fold_order(self.graph, self.tasks)
 
     def advance(
@@ -75,11 +75,12 @@ class Timeline:
         """Make the next checkpoint and move to it. `seq` is given on a fork, where the row before is no ancestor."""
         head = self.head
         state = chain.dump_delta(delta)
-        weight = self.weight + chain.weight_of(state)
-        is_snapshot = self.unsaved or seq is not None or chain.needs_snapshot(weight, values.size)
+        all_tasks = head.tasks if same_superstep and not self.unsaved else dump_tasks(tasks)
+        weight = self.weight + chain.weight_of(state, "" if same_superstep else all_tasks)
+        is_snapshot = self.unsaved or seq is not None or chain.needs_snapshot(weight, values.size + len(all_tasks))
         if is_snapshot:
             state = chain.dump_snapshot(values.documents())
-            weight = chain.weight_of(state)
+            weight = chain.weight_of(state, all_tasks)
         seq = seq or head.seq + 1
         self.head = CheckpointRow(
             seq,
@@ -89,12 +90,35 @@ class Timeline:
             self.graph.version,
             is_snapshot,
             state,
-            dump_tasks(tasks),
+            all_tasks,
             last_entry,
             at,
         )
         self.values, self.tasks, self.weight, self.unsaved = values, tasks, weight, False
-        return self.head
+        return self.head._replace(tasks="") if same_superstep and not is_snapshot else self.head
+
+
+def _check_send(node: Node, sent: str, thread_id: str) -> None:
+    where = f'the input sent to "{node.name}"'
+    try:
+        value = node.input.decode(sent, where)
+        stored, read = from_json(sent), from_json(node.input.encode(value, where)[0]) if sent[0] == "{" else None
+    except SerializationError as error:
+        raise incompatible(thread_id, f"{error}; keep accepting it until such threads finish") from error
+    if isinstance(read, dict) and (lost := stored.keys() - read.keys()) and read.keys() - stored.keys():
+        raise incompatible(
+            thread_id,
+            f'{where} has "{min(lost)}", which its type now lacks, and lacks a new field. That looks like a rename; '
+            "keep the old field until such threads finish",
+        )
+
+
+def _upgrade_send(graph: Graph[Any], thread_id: str, task: Task, version: int) -> Task:
+    """A state that was sent to a node is upgraded like the thread's own."""
+    node = graph._nodes.get(task.node)
+    if task.input is None or node is None or node.input.annotation is not graph._schema.model:
+        return task
+    return task._replace(input=to_json(_upgraded(graph, thread_id, from_json(task.input), version)).decode())
 
 
 def stored_tasks(thread_id: str, row: CheckpointRow) -> list[Task]:
@@ -107,8 +131,7 @@ def stored_tasks(thread_id: str, row: CheckpointRow) -> list[Task]:
 def restore(graph: Graph[Any], thread_id: str, document: chain.Document, version: int) -> tuple[Values[Any], bool]:
     """The state under this code, and whether that differs from what is stored. `document` is left as it was."""
     check_version(graph, thread_id, version)
-    for old in range(version, graph.version):
-        document = _upgrade(graph, thread_id, document, old)
+    document = _upgraded(graph, thread_id, document, version)
     try:
         values, defaults = graph._schema.restore(document)
     except IncompatibleThreadError as error:
@@ -123,6 +146,12 @@ def check_version(graph: Graph[Any], thread_id: str, version: int) -> None:
             f'it is at version {version} of graph "{graph.name}" and this code has version {graph.version}; '
             "use the newer code",
         )
+
+
+def _upgraded(graph: Graph[Any], thread_id: str, document: chain.Document, version: int) -> chain.Document:
+    for old in range(version, graph.version):
+        document = _upgrade(graph, thread_id, document, old)
+    return document
 
 
 def _upgrade(graph: Graph[Any], thread_id: str, document: chain.Document, old: int) -> chain.Document:

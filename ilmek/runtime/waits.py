@@ -1,5 +1,6 @@
 """Pauses and timers: steps whose value a person or the clock supplies."""
 
+from collections.abc import Coroutine
 from typing import Any
 
 from pydantic_core import from_json
@@ -8,10 +9,23 @@ from ilmek.errors import InterruptTimeout
 from ilmek.runtime.attempt import Attempt
 from ilmek.runtime.failures import message_of
 from ilmek.runtime.frames import Halt
-from ilmek.runtime.replay import Use
+from ilmek.runtime.replay import Use, never_awaited
+from ilmek.runtime.tasks import Wrapped
 from ilmek.state import Codec
 from ilmek.storage import journal as kinds
 from ilmek.storage.journal import Wait
+
+
+class Question(Wrapped[Any]):
+    """What `ctx.interrupt` gives. A plain coroutine is true, so `if ctx.interrupt(...)` would approve."""
+
+    def __init__(self, attempt: Attempt, use: Use, coroutine: Coroutine[Any, Any, Any]) -> None:
+        super().__init__(coroutine)
+        self._site, self._use = attempt.site, use
+
+    def __bool__(self) -> bool:
+        self.close()
+        raise never_awaited(self._site, self._use)
 
 
 async def pause(
@@ -31,7 +45,10 @@ async def pause(
             return codec.decode(entry.value, "the answer") if codec else from_json(entry.value)
         except Exception as error:  # whatever a validator raises, a bad answer must not wedge the thread
             asked = attempt.shared.ledger.journal.asked[slot]
-            halt.waits[slot] = (kinds.PAUSE, asked._replace(answer_schema=schema, rejected=message_of(error)))
+            halt.waits[slot] = (
+                kinds.PAUSE,
+                asked._replace(answer_schema=schema, rejected=message_of(error), rejected_request=None),
+            )
     return await attempt.park(halt)
 
 

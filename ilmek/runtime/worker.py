@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
@@ -62,6 +62,8 @@ class Worker:
             strict=strict,
         )
         self._graphs: dict[str, Graph[Any]] = {}
+        if isinstance(graphs, Mapping):
+            raise ArgumentError("a worker takes a list of graphs, which know their names; pass graphs.values()")
         for graph in graphs if isinstance(graphs, Iterable) else [graphs]:
             check_graph(graph)
             read_options(graph, self._options)
@@ -164,7 +166,7 @@ class Worker:
             async with self._floor.turn(alone):
                 result = await Run(graph, Recover(self._max_crashes), options)
         except (Exception, SystemExit) as error:  # a node's sys.exit() fails its own thread, and no other
-            self._failures.add(info)
+            self._failures.add(info, until_changed=not isinstance(error, IncompatibleThreadError))
             # A node's message may quote state, and is stored with its thread. These two are stored nowhere.
             is_ours = isinstance(error, IncompatibleThreadError | StorageError)
             cause = repr(error) if is_ours else type(error).__name__
@@ -179,14 +181,16 @@ class _Failures:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._ends: OrderedDict[tuple[str, datetime], float] = OrderedDict()
+        self._ends: OrderedDict[tuple[str, datetime | None], float] = OrderedDict()
 
-    def add(self, info: ThreadInfo) -> None:
-        self._ends.setdefault((info.thread_id, info.updated_at), time.monotonic() + self._seconds)
+    def add(self, info: ThreadInfo, *, until_changed: bool) -> None:
+        """A thread with a subgraph that this code cannot load changes with each try, as it is claimed and queued."""
+        key = (info.thread_id, info.updated_at if until_changed else None)
+        self._ends.setdefault(key, time.monotonic() + self._seconds)
 
     def __contains__(self, info: ThreadInfo) -> bool:
         self._forget_old()
-        return (info.thread_id, info.updated_at) in self._ends
+        return (info.thread_id, info.updated_at) in self._ends or (info.thread_id, None) in self._ends
 
     def __len__(self) -> int:
         self._forget_old()

@@ -2,6 +2,8 @@
 
 from ilmek.state.cells import Delta
 from ilmek.state.codec import Codec, codec_for, input_codec, result_codec
+from ilmek.state.frozen import plain_type
+from ilmek.state.limits import check_limits
 from ilmek.state.markers import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Reduce, Update
 from ilmek.state.refusal import WrongTypeError
 from ilmek.state.schema import Schema
@@ -24,10 +26,12 @@ __all__ = [
     "Values",
     "Writes",
     "WrongTypeError",
+    "check_limits",
     "codec_for",
     "encode_answer",
     "encode_by_own_type",
     "input_codec",
+    "plain_type",
     "result_codec",
     "shown_json",
 ]

@@ -202,10 +202,16 @@ class Channel:
         """The JSON of one of this channel's values."""
         return self.whole.dump(cell.value).decode() if cell.text is None else cell.text
 
-    def restore(self, data: Any) -> Cell:
-        """The cell of stored, parsed JSON."""
+    def restore(self, data: Any) -> tuple[Cell, bool]:
+        """The cell of stored, parsed JSON, and whether a model inside it has gained defaults that must be stored."""
         text = to_json(data)
-        return cell_of(text, self.whole.load(text))
+        value = self.whole.load(text)
+        if b"{" in text and (dumped := self.whole.dump(value)) != text:
+            filled = to_json(_with_missing(data, from_json(dumped)))
+            with contextlib.suppress(Refusal):
+                if filled != text and same(self.whole.load(filled), value):
+                    return cell_of(filled, value), True
+        return cell_of(text, value), False
 
     @property
     def required(self) -> bool:
@@ -219,8 +225,9 @@ class Channel:
 
     def start(self, earlier: dict[str, Any]) -> Cell:
         """The value in a new thread."""
-        if self._start is not None:
-            return self._start
+        if (start := self._start) is not None:
+            # Each thread has its own containers, because C code such as heapq writes past the guard.
+            return start if type(start.value) in SCALARS else cell_of(self.text(start).encode(), thaw(start.value))
         try:
             default = self._default(earlier)
         except Exception as error:
@@ -264,3 +271,13 @@ class Channel:
         if type(loaded) is cls:
             return not same(loaded, default)
         return cls is tuple or (default is None and type(loaded) in SCALARS)
+
+
+def _with_missing(stored: Any, loaded: Any) -> Any:
+    """The stored JSON, with the keys that only the loaded one has. Keys that this code does not know are kept."""
+    if isinstance(stored, dict) and isinstance(loaded, dict):
+        known = {key: _with_missing(item, loaded.get(key)) for key, item in stored.items()}
+        return known | {key: item for key, item in loaded.items() if key not in stored}
+    if isinstance(stored, list) and isinstance(loaded, list) and len(stored) == len(loaded):
+        return list(map(_with_missing, stored, loaded))
+    return stored

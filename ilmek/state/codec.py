@@ -86,7 +86,7 @@ def codec_for(annotation: object, where: str) -> Codec:
     except Exception as error:
         raise GraphError(
             f"{where} has the type {_show(annotation)}, which Pydantic cannot use ({_first_line(error)}). "
-            "Declare a model, a dataclass or plain data"
+            "Declare a model, a dataclass or plain data; for a step, returns= overrides the annotation"
         ) from error
     _remember(_by_type, key, codec)
     return codec

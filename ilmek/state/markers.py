@@ -37,7 +37,7 @@ class Lossy:
 
 
 class _Absent(enum.Enum):
-    """An enum, so that `is ABSENT` narrows types and copies stay identical."""
+    """An enum, so that a copy is the same object. It is typed as Any, so that any `current` may be compared to it."""
 
     ABSENT = enum.auto()
 
@@ -48,7 +48,7 @@ class _Absent(enum.Enum):
         return False
 
 
-ABSENT: Final = _Absent.ABSENT
+ABSENT: Final[Any] = _Absent.ABSENT
 """The `current` that a `Reduce` function gets for the first write to a channel with no default."""
 
 

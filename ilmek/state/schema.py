@@ -213,7 +213,8 @@ class Schema(Generic[S]):
                 cells[name] = self._start(channel, cells)
                 continue
             try:
-                cells[name] = in_scope(self._layout, cells, channel, channel.restore, document[name])
+                cells[name], filled = in_scope(self._layout, cells, channel, channel.restore, document[name])
+                new += [name] if filled else []
             except Refusal as refusal:
                 raise IncompatibleThreadError(
                     f'the stored value of channel "{name}" no longer fits {self.model.__name__}: it {refusal}. '

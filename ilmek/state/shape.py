@@ -97,6 +97,8 @@ class Shape:
         except Invalid as refusal:
             self._refuse_invalid_instances(value)
             why = str(refusal).removeprefix("is not valid: ")
+            if "number out of range" in why:
+                raise Unstorable("cannot be stored: an int may have at most 4,300 digits. Store it as text") from None
             raise Unstorable(
                 f"cannot be stored: its JSON would not read back ({why}). NaN, infinity and excluded fields are not "
                 "written, and a validator must accept the JSON form of its own result"

@@ -17,8 +17,13 @@ class Cached(NamedTuple):
     uid: int
     seq: int
     at: int
+    tasks: str
     values: Values[Any]
     weight: int
+
+    @property
+    def size(self) -> int:
+        return self.values.size + len(self.tasks)
 
 
 class StateCache:
@@ -34,9 +39,9 @@ class StateCache:
     def put(self, thread_id: str, cached: Cached | None) -> None:
         with self._lock:
             if old := self._entries.pop(thread_id, None):
-                self._bytes -= old.values.size
-            if cached and cached.values.size <= _MAX_BYTES:
+                self._bytes -= old.size
+            if cached and cached.size <= _MAX_BYTES:
                 self._entries[thread_id] = cached
-                self._bytes += cached.values.size
+                self._bytes += cached.size
             while len(self._entries) > _MAX_THREADS or self._bytes > _MAX_BYTES:
-                self._bytes -= self._entries.popitem(last=False)[1].values.size
+                self._bytes -= self._entries.popitem(last=False)[1].size

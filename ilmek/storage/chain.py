@@ -28,17 +28,25 @@ def dump_delta(delta: Delta | None) -> str:
     return "{" + ",".join([f'"{name}":{dump_snapshot(channels)}' for name, channels in parts if channels]) + "}"
 
 
-def weight_of(state: str) -> int:
-    return len(state) + _ROW_WEIGHT
+def weight_of(state: str, tasks: str) -> int:
+    return len(state) + len(tasks) + _ROW_WEIGHT
 
 
-def needs_snapshot(chain_weight: int, state_size: int) -> bool:
-    """Whether loading the chain would cost over twice the state.
+def with_tasks(rows: Sequence[CheckpointRow]) -> list[CheckpointRow]:
+    """Fill in the tasks that a pause's row leaves out, so that a large fan-out is not stored again with each."""
+    filled: list[CheckpointRow] = []
+    for row in rows:
+        filled.append(row if row.tasks or not filled else row._replace(tasks=filled[-1].tasks))
+    return filled
+
+
+def needs_snapshot(chain_weight: int, size: int) -> bool:
+    """Whether loading the chain would cost over twice the `size` of the state and its tasks.
 
     A snapshot is then smaller than the rows since the last one, so storage stays linear; and a state that only grows
     by large items needs none at all.
     """
-    return chain_weight > 2 * state_size + _SLACK
+    return chain_weight > 2 * size + _SLACK
 
 
 def documents(rows: Sequence[CheckpointRow]) -> Iterator[Document]:

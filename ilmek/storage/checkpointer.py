@@ -36,6 +36,7 @@ class Checkpointer(Port):
     def __init__(self, *, lease: float | timedelta = 30.0) -> None:
         self.lease = checked_seconds(lease, "lease", least=0.001)
         self._states = StateCache()
+        self._holders: dict[str | None, Callable[[str], None]] = {}  # by lease: tells a live run why it has lost it
 
     async def __aenter__(self) -> Self:
         return self
@@ -139,7 +140,7 @@ class Checkpointer(Port):
             if row.status in ("done", "cancelled"):
                 return
             with reading(thread_id):
-                tokens = [wait.token for wait in Journal(entries).pauses().values()]
+                tokens = list(Journal(entries).listed)
             cancelled = row._replace(
                 status="cancelled",
                 revision=row.revision + 1,
@@ -151,6 +152,7 @@ class Checkpointer(Port):
                 updated_at=now,
             )
             if await commit(self, Transition(cancelled, closed=tokens)):
+                self._tell_holder(row, "was cancelled")
                 return
 
     async def delete_thread(self, thread_id: str | UUID) -> None:
@@ -158,6 +160,7 @@ class Checkpointer(Port):
         if (row := await self._row(thread_id)) is not None:
             await retrying(self, self.drop_thread, row.uid)
             self._states.put(row.thread_id, None)
+            self._tell_holder(row, "was deleted")
 
     async def prune(
         self,
@@ -202,6 +205,10 @@ class Checkpointer(Port):
             if on_progress:
                 on_progress()
         return deleted
+
+    def _tell_holder(self, row: ThreadRow, cause: str) -> None:
+        if tell := self._holders.get(row.lease):
+            tell(cause)
 
     async def _row(self, thread_id: str | UUID) -> ThreadRow | None:
         return (await retrying(self, self.read_thread, checked_id(thread_id))).thread

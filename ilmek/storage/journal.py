@@ -50,6 +50,7 @@ class Wait(NamedTuple):
     payload: Any = None
     answer_schema: dict[str, Any] | None = None
     rejected: str | None = None
+    rejected_request: str | None = None
 
     def dump(self) -> str:
         return to_json(self._asdict()).decode()
@@ -70,12 +71,14 @@ class Wait(NamedTuple):
 class Journal:
     """The latest entry for each task and key."""
 
-    __slots__ = ("asked", "exempt", "last", "open", "tasks")
+    __slots__ = ("asked", "exempt", "last", "listed", "open", "tasks")
 
     def __init__(self, rows: Iterable[EntryRow] = ()) -> None:
         self.tasks: dict[str, dict[str, EntryRow]] = {}
         self.asked: dict[Slot, Wait] = {}  # kept after the answer, which may be withdrawn
         self.open: dict[Slot, Wait] = {}
+        # Tokens that may be in the inbox. An append can forget a pause, but only a transition takes it out.
+        self.listed: set[str] = set()
         self.exempt: set[Slot] = set()
         self.last = 0
         for row in rows:
@@ -93,9 +96,11 @@ class Journal:
         else:
             entries[row.key] = row
         if row.kind in (PAUSE, TIMER):
-            self.asked[slot] = self.open[slot] = Wait.load(row.value)
-        else:
-            self.open.pop(slot, None)
+            wait = self.asked[slot] = self.open[slot] = Wait.load(row.value)
+            if wait.token:
+                self.listed.add(wait.token)
+        elif (closed := self.open.pop(slot, None)) and row.kind in (ANSWER, TIMEOUT):
+            self.listed.discard(closed.token)
 
     def outcome(self, task: str) -> EntryRow | None:
         entries = self.tasks.get(task)

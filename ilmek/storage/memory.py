@@ -172,11 +172,11 @@ class InMemoryCheckpointer(Checkpointer):
             thread.row = thread.row._replace(due_at=self._lease_end())
             return True
 
-    async def write_snapshot(self, uid: int, seq: int, state: str) -> None:
+    async def write_snapshot(self, uid: int, seq: int, state: str, tasks: str) -> None:
         with self._lock:
             if (thread := self._by_uid.get(uid)) and (index := thread.count_before(seq)) < thread.count_before(seq + 1):
                 thread.checkpoints[index] = thread.checkpoints[index]._replace(
-                    is_snapshot=True, state=state, parent=None
+                    is_snapshot=True, state=state, tasks=tasks, parent=None
                 )
 
     async def drop_checkpoints(self, uid: int, *, before: int, limit: int) -> int:

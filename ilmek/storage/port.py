@@ -87,7 +87,7 @@ class Port(ABC):
         """Move `due_at` to `self.lease` from now if the row has this `lease`; say whether. The revision stays."""
 
     @abstractmethod
-    async def write_snapshot(self, uid: int, seq: int, state: str) -> None:
+    async def write_snapshot(self, uid: int, seq: int, state: str, tasks: str) -> None:
         """Turn a checkpoint, if it exists, into a snapshot with no parent."""
 
     @abstractmethod

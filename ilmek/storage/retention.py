@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from pydantic_core import to_json
 
-from ilmek.storage.chain import last_document, reading
+from ilmek.storage.chain import last_document, reading, with_tasks
 from ilmek.storage.commits import retrying
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow
@@ -39,7 +39,7 @@ async def prune_thread(port: Port, thread: ThreadRow, keep: int, dry_run: bool) 
     if not rows:
         return 0
     index = max(len(rows) - keep, 0)
-    oldest = rows[index]
+    oldest = with_tasks(rows)[index]
     if oldest.seq == 1:
         return 0
     count = await retrying(port, port.count_checkpoints, uid, before=oldest.seq)
@@ -48,7 +48,7 @@ async def prune_thread(port: Port, thread: ThreadRow, keep: int, dry_run: bool) 
     if oldest.parent is not None:
         with reading(thread.thread_id):
             state = to_json(last_document(rows[: index + 1])).decode()
-        await retrying(port, port.write_snapshot, uid, oldest.seq, state)
+        await retrying(port, port.write_snapshot, uid, oldest.seq, state, oldest.tasks)
     # Checkpoints go first: a fork that still finds its checkpoint must find its journal too.
     while await retrying(port, port.drop_checkpoints, uid, before=oldest.seq, limit=_BATCH) == _BATCH:
         pass

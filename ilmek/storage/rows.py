@@ -38,7 +38,7 @@ class CheckpointRow(NamedTuple):
     version: int
     is_snapshot: bool
     state: str
-    tasks: str
+    tasks: str  # empty in a delta that has the tasks of the row before
     last_entry: int | None  # at a pause, the `seq` of the journal's last entry
     at: int
 

@@ -5,7 +5,7 @@ import socket
 from datetime import date
 from decimal import Decimal
 from enum import Enum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, Field, field_validator
@@ -313,3 +313,52 @@ async def test_the_last_answer_survives_the_loss_of_the_run_that_gave_it(on, fre
     await freezer.stall(resume, g, "yes")
     assert await on["checkpointer"].pending() == []
     assert (await recover(g, **on)).state.log == ["a=yes"]
+
+
+async def test_a_bare_answer_that_loses_a_race_does_not_answer_the_next_question(on, checkpointer, monkeypatch):
+    async def node(state, ctx):
+        return {"log": [await ctx.interrupt("first"), await ctx.interrupt("second")]}
+
+    g, gate, write = one_node(node), Gate(), checkpointer.write_transition
+
+    async def write_late(transition):
+        monkeypatch.undo()
+        await gate.wait()
+        return await write(transition)
+
+    await run(g, **on)
+    monkeypatch.setattr(checkpointer, "write_transition", write_late)
+    loser = await gate.hold(resume(g, "no", **on))
+    second = await resume(g, "yes", **on)
+    gate.opened.set()
+    with pytest.raises(ResumeError, match="already answered"):
+        await loser
+    assert await checkpointer.pending() == second.pending
+
+
+async def test_an_answer_does_not_wait_for_a_question_that_is_yet_to_be_asked(on):
+    gate = Gate()
+
+    async def node(state, ctx):
+        await gate.wait()
+        await ctx.interrupt()
+
+    running = await gate.hold(run(one_node(node), **on))
+    with pytest.raises(ResumeError, match="no open pause"):
+        await asyncio.wait_for(resume(one_node(node), "yes", wait=600, **on), 60)
+    gate.opened.set()
+    assert (await running).status == "interrupted"
+
+
+async def test_an_answer_of_any_type_must_be_plain_json(on):
+    async def node(state, ctx):
+        await ctx.interrupt(answer_type=Any)
+
+    await run(one_node(node), **on)
+    with pytest.raises(SerializationError):
+        await resume(one_node(node), {"on": date(2030, 1, 1)}, **on)
+
+
+async def test_an_answer_with_no_thread_id_says_so(checkpointer):
+    with pytest.raises(ResumeError, match="no thread was named"):
+        await resume(one_node(lambda state: None), True, checkpointer=checkpointer)

@@ -325,3 +325,22 @@ async def test_a_paused_run_leaves_no_asyncio_task_behind(checkpointer, on, join
 
     await run(one_node(node), **on)
     assert [task.done() for task in mine] == [True, True]
+
+
+async def test_a_pause_without_await_approves_nothing(on, effects):
+    async def node(state, ctx):
+        if ctx.interrupt("Charge?"):
+            await ctx.step("charge", effects.do, "charge")
+
+    with pytest.raises(GraphError, match='did not await "interrupt#0"'):
+        await run(one_node(node), **on)
+    assert effects == []
+
+
+async def test_a_step_without_await_fails_the_node(on, effects):
+    async def node(state, ctx):
+        ctx.step("charge", effects.do, "charge")
+        return {"log": ["charged"]}
+
+    with pytest.raises(GraphError, match='did not await "charge#0"'):
+        await run(one_node(node), **on)

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import enum
 import json
 import subprocess
 import sys
 import urllib.error
+import uuid
 from dataclasses import dataclass
+from decimal import Decimal
 
 import pytest
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 
 from ilmek import NondeterminismError, StepError, recover, resume, run
 from tests.core.support import Boom, Gate, cancel, fails, journal_of
@@ -365,3 +368,36 @@ async def test_a_timeout_inside_the_step_is_recorded_like_any_failure(on, effect
 
     assert [type(error) for error in await caught_on_each_pass(on, slow)] == [TimeoutError] * 2
     assert effects == ["slow"]
+
+
+class Reason(enum.Enum):
+    DECLINED = "declined"
+
+
+class Detail(BaseModel):
+    amount: Decimal
+
+    @field_validator("amount")
+    @classmethod
+    def positive(cls, amount):
+        if amount <= 0:
+            raise ValueError("must be positive")
+        return amount
+
+
+async def test_attributes_come_back_with_their_types_or_not_at_all(on):
+    kept = {"reason": Reason.DECLINED, "raw": b"\xff", "detail": Detail(amount=2), "by_id": {uuid.uuid4(): (1, {2})}}
+
+    async def fn():
+        error = Boom()
+        vars(error).update(kept, wait=float("inf"))
+        raise error
+
+    _, again = await caught_on_each_pass(on, fn)
+    assert vars(again) == kept
+
+
+@pytest.mark.parametrize("text", [b"\xff\xfe<html>", b"[]", b'{"amount": -1}'])
+async def test_a_validation_error_of_any_input_comes_back(on, text):
+    first, again = await caught_on_each_pass(on, lambda: Detail.model_validate_json(text))
+    assert (type(again), str(again)) == (ValidationError, str(first))

@@ -1,11 +1,12 @@
 """Fencing, deletion, the size of what is stored, and deploys."""
 
 import asyncio
+import heapq
 import uuid
 from typing import Annotated
 
 import pytest
-from pydantic import Field, create_model
+from pydantic import BaseModel, Field, create_model
 
 from ilmek import (
     START,
@@ -13,6 +14,7 @@ from ilmek import (
     IncompatibleThreadError,
     LeaseLostError,
     Reduce,
+    Send,
     get_thread,
     graph,
     recover,
@@ -107,3 +109,48 @@ async def test_code_that_cannot_load_a_thread_leaves_it_untouched(on, deployed, 
     await run(one_node(asks), **on)
     await refused(resume(deployed, 1, **on), on["checkpointer"], IncompatibleThreadError, match)
     assert (await resume(one_node(asks), 1, **on)).state.log == ["a=1"]
+
+
+async def test_a_new_default_inside_a_nested_model_is_stored_before_tasks_run(on):
+    def deployed(**fields):
+        async def node(state, ctx):
+            await ctx.interrupt(state.model_dump(mode="json"))
+
+        order = create_model("Order", item=(str, "tea"), **fields)
+        return one_node(node, create_model("Shop", orders=(list[order], [])))
+
+    with_ref = {"ref": (uuid.UUID, Field(default_factory=uuid.uuid4))}
+    await run(deployed(), {"orders": [{}]}, **on)
+    shown = (await run(deployed(**with_ref), discard="always", **on)).pending[0].payload
+    assert (await resume(deployed(**with_ref), True, **on)).state.model_dump(mode="json") == shown
+
+
+async def test_threads_share_no_default_that_c_code_could_change():
+    class Queue(BaseModel):
+        heap: list[int] = []
+
+    def push(state):
+        heapq.heappush(state.heap, 1)
+
+    g = one_node(push, Queue)
+    await run(g)
+    assert len((await run(g)).state.heap) <= 1
+
+
+async def test_a_fan_out_is_not_stored_again_with_each_pause(on, checkpointer):
+    async def work(text: str, ctx):
+        for _ in range(20 if text == "ask" else 0):
+            await ctx.interrupt()
+        return {"log": [text[:3]]}
+
+    def build():
+        sends = [Send("work", "ask"), Send("work", "x" * 50_000)]
+        return graph("g", Log).node("work", work).router(START, lambda state: sends).compile()
+
+    await run(build(), **on)
+    for _ in range(19):
+        await resume(build(), True, **on)
+    uid = (await checkpointer.read_thread("t")).thread.uid
+    assert sum(len(row.tasks) for row in await checkpointer.read_checkpoints(uid, before=None, limit=99)) < 100_000
+    await checkpointer.prune("t")
+    assert (await resume(build(), True, **on)).state.log == ["ask", "xxx"]

@@ -20,7 +20,7 @@ from ilmek import (
     update_state,
 )
 from tests.flow.helpers import Flaky, ask, calls, chain, ids, says
-from tests.support.graphs import Log, one_node, side_by_side, until
+from tests.support.graphs import Effects, Log, one_node, side_by_side, until
 
 
 def approval(effects):
@@ -288,3 +288,30 @@ async def test_a_failure_caught_before_the_pause_stays_caught_in_a_fork(on):
     paused = await run(g, **on)
     await resume(g, "invoice", **on)
     assert ((await resume(g, "cash", checkpoint_id=paused.checkpoint_id, **on)).state.log, card.calls) == (["cash"], 1)
+
+
+async def asks(state, ctx):
+    return {"log": [await ctx.interrupt()]}
+
+
+async def test_a_fork_keeps_what_a_sibling_did_while_the_pause_was_open(checkpointer):
+    effects, options = Effects(), {"thread_id": "t", "checkpointer": checkpointer}
+
+    async def remind(state, ctx):
+        await ctx.sleep("later", 0)
+        await ctx.step("mail", effects.do, "mail")
+
+    g = side_by_side(ask=asks, remind=remind)
+    await run(g, **options)
+    reminded = await recover(g, **options)
+    await resume(g, "yes", **options)
+    assert (await resume(g, "no", checkpoint_id=reminded.checkpoint_id, **options)).state.log == ["no"]
+    assert effects == ["mail"]
+
+
+async def test_an_answer_can_be_changed_while_its_sibling_is_still_open(checkpointer):
+    g, options = side_by_side(a=asks, b=asks), {"thread_id": "t", "checkpointer": checkpointer}
+    paused = await run(g, **options)
+    await resume_keyed(g, {"a:interrupt#0": "yes"}, **options)
+    await resume_keyed(g, {"a:interrupt#0": "no"}, checkpoint_id=paused.checkpoint_id, **options)
+    assert (await resume(g, "b", **options)).state.log == ["no", "b"]

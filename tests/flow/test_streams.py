@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import pytest
+from pydantic import BaseModel
 
 from ilmek import ArgumentError, ThreadBusyError, get_thread, recover, resume, run
 from tests.flow.helpers import calls, chain, events_of, forever
@@ -115,3 +116,23 @@ async def test_a_slow_reader_loses_no_event_and_does_not_cost_the_lease(make_che
     assert [event.seq for event in seen] == list(range(1, len(seen) + 1))
     assert [event.text for event in seen if event.type == "token"] == [str(n) for n in range(5_000)]
     assert seen[-1].result.state.log == ["said"]
+
+
+async def test_a_nodes_stop_async_iteration_is_not_taken_for_the_end_of_the_stream():
+    async def node(state):
+        raise StopAsyncIteration
+
+    with pytest.raises(StopAsyncIteration):
+        async with run(one_node(node)).stream() as events:
+            types = [event.type async for event in events]
+    assert types[-1] == "run_end"
+
+
+async def test_events_of_a_binary_state_have_a_json_form():
+    class Picture(BaseModel):
+        data: bytes = b""
+
+    async with run(one_node(lambda state: {"data": b"\xff"}, Picture)).stream() as events:
+        dumped = {event.type: json.loads(event.model_dump_json()) async for event in events}
+    shown = [dumped["node_end"]["update"], dumped["state"]["state"], dumped["run_end"]["result"]["state"]]
+    assert shown == [{"data": "_w=="}] * 3

@@ -1,10 +1,12 @@
 import asyncio
+import contextlib
 
 import pytest
 
 from ilmek import LeaseLostError, ResumeError, ThreadStateError, get_thread, recover, resume_keyed, run
+from tests.core.support import Gate, asks
 from tests.operating.support import FAR, Gate, ask, count, nap, on, status
-from tests.support.graphs import one_node, side_by_side, until
+from tests.support.graphs import Effects, one_node, side_by_side, until
 
 
 async def test_cancel_drops_the_superstep_with_its_pauses_and_timers(checkpointer):
@@ -57,3 +59,38 @@ async def test_cancel_leaves_a_finished_thread_and_names_a_missing_one(checkpoin
     assert await status(checkpointer) == "done"
     with pytest.raises(ThreadStateError, match="typo"):
         await checkpointer.cancel("typo")
+
+
+async def test_no_step_begins_in_this_process_once_cancel_has_returned(checkpointer):
+    effects, gate = Effects(), Gate()
+
+    async def node(state, ctx):
+        await gate.wait()
+        await ctx.step("charge", effects.do, "charge")
+
+    running = await gate.hold(run(one_node(node), thread_id="t", checkpointer=checkpointer))
+    await checkpointer.cancel("t")
+    gate.opened.set()
+    with pytest.raises(LeaseLostError, match="cancelled"):
+        await running
+    assert effects == []
+
+
+async def test_a_pause_that_a_live_run_had_dropped_leaves_the_inbox_on_cancel(checkpointer):
+    gate = Gate()
+
+    async def fail_later(state, ctx):
+        await ctx.sleep("later", 0)
+        raise ValueError
+
+    async def node(state, ctx):
+        with contextlib.suppress(ValueError):
+            await ctx.call("child", side_by_side(ask=asks, fail=fail_later))
+        await ctx.step("fallback", gate.wait)
+
+    await run(one_node(node), thread_id="t", checkpointer=checkpointer)
+    running = await gate.hold(recover(one_node(node), thread_id="t", checkpointer=checkpointer))
+    await checkpointer.cancel("t")
+    await asyncio.wait([running])
+    assert isinstance(running.exception(), LeaseLostError)
+    assert await checkpointer.pending() == []

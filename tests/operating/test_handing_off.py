@@ -1,6 +1,8 @@
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from ilmek import (
     ArgumentError,
@@ -13,6 +15,7 @@ from ilmek import (
     resume_keyed,
     run,
 )
+from tests.core.support import Boom, Gate, fails
 from tests.operating.support import ask, count, on, state_of, status
 from tests.support.graphs import Effects, one_node, side_by_side
 
@@ -120,3 +123,41 @@ async def test_a_refused_call_does_not_use_up_its_request_id(checkpointer):
     await recover(g, **on(checkpointer))
     await resume(g, "yes", request_id="1", **on(checkpointer))
     assert (await state_of(g, checkpointer)).log == ["yes"]
+
+
+async def test_a_withdrawn_answer_does_not_use_up_its_request_id(checkpointer):
+    def even(number):
+        assert number % 2 == 0
+        return number
+
+    async def node(state, ctx):
+        return {"n": await ctx.interrupt(answer_type=Annotated[int, AfterValidator(even)])}
+
+    g, options = one_node(node), {"thread_id": "t", "checkpointer": checkpointer}
+    await run(g, **options)
+    for _ in range(2):
+        with pytest.raises(InvalidAnswerError):
+            await resume(g, 1, request_id="r", **options)
+    for answer in (2, 4):
+        assert (await resume(g, answer, request_id="r", **options)).state.n == 2
+
+
+async def test_a_repeat_recovers_the_work_of_an_answer_that_came_beside_a_live_run(checkpointer):
+    gate, fail = Gate(), fails()
+
+    async def ask_then_fail(state, ctx):
+        await ctx.interrupt()
+        fail()
+
+    async def woken(state, ctx):
+        await ctx.sleep("later", 0)
+        await gate.wait()
+
+    g, options = side_by_side(ask=ask_then_fail, woken=woken), {"thread_id": "t", "checkpointer": checkpointer}
+    await run(g, **options)
+    holder = await gate.hold(recover(g, **options))
+    await resume(g, True, request_id="r", **options)
+    gate.opened.set()
+    with pytest.raises(Boom):
+        await holder
+    assert (await resume(g, True, request_id="r", **options)).status == "done"

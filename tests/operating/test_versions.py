@@ -1,10 +1,12 @@
+import contextlib
+
 import pytest
 from pydantic import BaseModel
 
-from ilmek import START, IncompatibleThreadError, get_thread, graph, history, recover, resume, run
+from ilmek import START, IncompatibleThreadError, Send, Worker, get_thread, graph, history, recover, resume, run
 from tests.operating.refunds import VERSION_1, VERSION_3
 from tests.operating.support import ask, at_version, count, on
-from tests.support.graphs import Effects, Log
+from tests.support.graphs import Effects, Log, one_node
 
 
 async def test_upgrades_chain_on_load_and_are_stored_with_the_next_commit(checkpointer):
@@ -63,3 +65,60 @@ async def test_an_upgrade_that_does_not_work_loses_nothing(checkpointer, upgrade
     with pytest.raises(IncompatibleThreadError, match=message):
         await resume(broken, "yes", **on(checkpointer))
     assert (await resume(at_version(1, ask), "yes", **on(checkpointer))).state.log == ["yes"]
+
+
+class Euros(BaseModel):
+    euros: int = 0
+
+
+class Cents(BaseModel):
+    cents: int = 0
+
+
+def sending(state, sent, **options):
+    async def pay(amount: sent, ctx):
+        await ctx.interrupt()
+        ctx.deps.append(amount)
+
+    return graph("g", state, **options).node("pay", pay).router(START, lambda _: Send("pay", {"euros": 5})).compile()
+
+
+async def test_a_state_that_was_sent_is_upgraded_too(checkpointer):
+    paid = []
+    await run(sending(Euros, Euros), **on(checkpointer))
+    new = sending(Cents, Cents, version=2, upgrades={1: lambda state: {"cents": state["euros"] * 100}})
+    await resume(new, True, deps=paid, **on(checkpointer))
+    assert paid == [Cents(cents=500)]
+
+
+async def test_a_rename_in_another_sent_type_is_refused(checkpointer):
+    await run(sending(Log, Euros), **on(checkpointer))
+    with pytest.raises(IncompatibleThreadError, match=r'"euros".*rename'):
+        await resume(sending(Log, Cents), True, **on(checkpointer))
+
+
+async def test_an_old_worker_leaves_a_newer_subgraph_to_a_new_one_and_no_fallback_runs(checkpointer):
+    effects = Effects()
+
+    def parent(version):
+        async def nap(state, ctx):
+            await ctx.sleep("nap", 0)
+
+        child = graph("child", Log, version=version).node("nap", nap).edge(START, "nap").compile()
+
+        async def node(state, ctx):
+            with contextlib.suppress(Exception):
+                await ctx.call("child", child)
+                return
+            await ctx.step("fallback", effects.do, "fallback")
+
+        return one_node(node)
+
+    await run(parent(2), **on(checkpointer))
+    old = Worker(parent(1), checkpointer)
+    assert await old.advance("t") is None
+    left = await checkpointer.describe("t")
+    assert await old.advance("t") is None
+    assert (await checkpointer.describe("t"), left.status) == (left, "queued")
+    assert (await Worker(parent(2), checkpointer).advance("t")).status == "done"
+    assert effects == []

@@ -2,7 +2,8 @@
 
 import asyncio
 import signal
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 
 import pytest
 import sqlalchemy as sa
@@ -300,3 +301,35 @@ async def test_a_sync_function_is_refused(url, checkpointer):
     with pytest.raises(GraphError, match="async def"):
         await run(transacting(lambda session: session.add(Order(name="sync"))), checkpointer=checkpointer)
     assert orders(url) == []
+
+
+async def test_a_timeout_over_concurrent_transactions_returns_every_connection(url):
+    async def endless(session) -> None:
+        while True:
+            await session.execute(sa.text("SELECT 1"))
+
+    async def work(state, ctx):
+        await asyncio.gather(*(transaction(ctx, f"order {number}", endless) for number in range(3)))
+
+    g = graph("g", Count).node("work", work, timeout=0.05).edge(START, "work").compile()
+    engine = engine_for(url)
+    async with SQLCheckpointer(engine) as checkpointer:
+        for _ in range(10):
+            with pytest.raises(TimeoutError):
+                await run(g, checkpointer=checkpointer)
+        assert engine.pool.checkedout() == 0
+    await engine.dispose()
+
+
+async def test_a_locked_database_of_the_applications_own_is_the_nodes_failure(url, checkpointer, tmp_path):
+    other = sa.create_engine(f"sqlite:///{tmp_path}/other.db", connect_args={"timeout": 0}, poolclass=sa.NullPool)
+
+    async def write_elsewhere(session) -> int:
+        with other.begin() as connection:
+            connection.execute(sa.text("CREATE TABLE notes (text text)"))
+        return 1
+
+    with closing(sqlite3.connect(tmp_path / "other.db")) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(sa.exc.OperationalError, match="locked"):
+            await run(transacting(write_elsewhere), checkpointer=checkpointer)

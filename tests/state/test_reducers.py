@@ -125,7 +125,6 @@ async def test_append_and_merge_start_empty_and_other_required_fields_must_come_
         Same[Log],
         "Annotated[list[str], Append]",
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("backend", ["memory"])
 async def test_a_reducer_is_found_wherever_it_stands(thread, annotation):
@@ -197,7 +196,6 @@ def takes_a_socket(current, incoming: "NoSuchName"):  # noqa: F821
         (Annotated[int, async_reducer], "async"),
         (Annotated[int, takes_a_socket], "NoSuchName"),
     ],
-    ids=str,
 )
 def test_a_reducer_that_cannot_work_is_refused_when_the_graph_is_built(annotation, message):
     with pytest.raises(GraphError, match=f'channel "x" of State.*{message}'):
