@@ -10,6 +10,7 @@ from ilmek.runtime.failures import summary_of
 from ilmek.runtime.frames import Frame, Halt, Shared
 from ilmek.runtime.ledger import new_tokens
 from ilmek.runtime.superstep import Folded, Superstep, out_of_supersteps
+from ilmek.runtime.timeline import IncompatibleSubgraphError
 from ilmek.storage import journal as kinds
 from ilmek.storage.listings import Status
 
@@ -104,7 +105,7 @@ class Execution:
         go_on = self._shared.waking is not None and self._shared.waking.paused
         while True:
             status: Status
-            if failure is not None and failure is self._shared.incompatible and self._stopped_status == "queued":
+            if isinstance(failure, IncompatibleSubgraphError) and self._stopped_status == "queued":
                 status, error = "queued", None  # left for a worker whose code can load that subgraph
             elif failure is not None:
                 status = "error"

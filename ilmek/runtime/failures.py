@@ -56,14 +56,15 @@ def _describe(error: BaseException) -> dict[str, Any]:
     if isinstance(error, BaseExceptionGroup):
         return record | _each(_pack, {"args": (error.message,)}) | {"members": list(map(_describe, error.exceptions))}
     if isinstance(error, ValidationError):
-        lines = [_each(_pack, {**line, "ctx": _context_of(line)}) for line in error.errors(include_url=False)]
+        lines = [_each(_pack, _without_exceptions(line)) for line in error.errors(include_url=False)]
         return record | {"title": error.title, "lines": lines}
     return record | _each(_pack, {"args": error.args})
 
 
-def _context_of(line: ErrorDetails) -> dict[str, Any]:
+def _without_exceptions(line: ErrorDetails) -> dict[str, Any]:
     context = line.get("ctx", {})
-    return {name: message_of(value) if isinstance(value, Exception) else value for name, value in context.items()}
+    texts = {name: message_of(value) for name, value in context.items() if isinstance(value, Exception)}
+    return {**line, "ctx": context | texts} if texts else {**line}
 
 
 def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
@@ -101,10 +102,10 @@ def _rebuild(record: dict[str, Any]) -> Exception:
 
 
 def _validation_error(record: dict[str, Any]) -> ValidationError:
-    lines: Any = [{"input": None, "ctx": {}} | _each(unpack, line) for line in record["lines"]]
+    lines: Any = [{"input": None} | _each(unpack, line) for line in record["lines"]]
     for line in lines:
         if line["type"] not in get_args(ErrorType):
-            line["type"] = PydanticCustomError(line["type"], line["msg"], line["ctx"] or None)
+            line["type"] = PydanticCustomError(line["type"], line["msg"], line.get("ctx"))
     error = ValidationError.from_exception_data(record["title"], lines)
     if message_of(error) == record["message"]:
         return error

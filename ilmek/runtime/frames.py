@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ilmek.errors import IncompatibleThreadError
 from ilmek.graphs.compiled import Node
 from ilmek.logs import log
 from ilmek.runtime.emitter import Emitter
@@ -29,7 +28,6 @@ class Shared:
     tracer: "Tracer | None"
     waking: Waking | None = None  # worked out at most once for each pass over the root's superstep
     stopping: bool = False
-    incompatible: IncompatibleThreadError | None = None  # from a subgraph that this code cannot load
 
     def log(self, level: int, message: str, *args: object, node: str | None = None) -> None:
         log(level, message, *args, thread_id=self.options.thread_id, run_id=self.run_id, node=node)

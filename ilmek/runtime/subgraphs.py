@@ -12,7 +12,7 @@ from ilmek.runtime.frames import Frame, Halt
 from ilmek.runtime.ledger import Ledger, entry_tasks
 from ilmek.runtime.replay import Use
 from ilmek.runtime.superstep import Superstep, out_of_supersteps
-from ilmek.runtime.timeline import Timeline, incompatible
+from ilmek.runtime.timeline import IncompatibleSubgraphError, Timeline, incompatible
 from ilmek.storage import journal as kinds
 from ilmek.storage.chain import reading
 from ilmek.storage.journal import call_path
@@ -29,14 +29,16 @@ async def call(attempt: Attempt, use: Use, graph: Graph[Any], input: object) -> 
     attempt.begin_effect(use)
     try:
         await attempt.prepare_effect()
-        timeline = await _open(attempt, use, path, graph, input)
+        try:
+            timeline = await _open(attempt, use, path, graph, input)
+        except IncompatibleThreadError as error:
+            raise IncompatibleSubgraphError(f'{error} (in subgraph call "{use.key}")') from error.__cause__
         halt = await _run(attempt, use, path, timeline)
+    except IncompatibleSubgraphError as error:
+        attempt.replay.violation = error  # if caught, a fallback would replace work that other code can still finish
+        raise
     except Exception as error:
-        if isinstance(error, IncompatibleThreadError):
-            # Not the node's to catch: a fallback would run in place of work that other code can still finish.
-            attempt.shared.incompatible = attempt.replay.violation = error
-        else:
-            attempt.replay.fail(use, error)
+        attempt.replay.fail(use, error)
         raise
     finally:
         attempt.end_effect(use)

@@ -16,6 +16,10 @@ from ilmek.storage.rows import CheckpointRow
 _BEFORE_THE_FIRST = CheckpointRow(0, None, 0, 0, 0, True, "{}", "[]", None, 0)
 
 
+class IncompatibleSubgraphError(IncompatibleThreadError):
+    """Found only once the caller's node names the subgraph, and so after the thread was claimed."""
+
+
 @dataclass(slots=True)
 class Timeline:
     graph: Graph[Any]

@@ -19,6 +19,7 @@ from ilmek.runtime.options import RunOptions, check_checkpointer, read_options
 from ilmek.runtime.requests import Recover
 from ilmek.runtime.runs import Run
 from ilmek.runtime.tasks import outlast
+from ilmek.runtime.timeline import IncompatibleSubgraphError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.listings import ThreadInfo
 
@@ -166,7 +167,7 @@ class Worker:
             async with self._floor.turn(alone):
                 result = await Run(graph, Recover(self._max_crashes), options)
         except (Exception, SystemExit) as error:  # a node's sys.exit() fails its own thread, and no other
-            self._failures.add(info, until_changed=not isinstance(error, IncompatibleThreadError))
+            self._failures.add(info, until_changed=not isinstance(error, IncompatibleSubgraphError))
             # A node's message may quote state, and is stored with its thread. These two are stored nowhere.
             is_ours = isinstance(error, IncompatibleThreadError | StorageError)
             cause = repr(error) if is_ours else type(error).__name__

@@ -74,7 +74,7 @@ class Model:
         return self._continue(trouble, submit)
 
     def answer(self, at, trouble, text, nodes, submit):
-        point, _, origin = self._open(at, answers=True)
+        point, _, origin = self._open(at, answers=nodes)
         if not set(nodes) <= set(point.work.pauses):
             raise ResumeError
         self._adopt(point, origin)
@@ -107,11 +107,11 @@ class Model:
         self.history = self.history[-keep:]
         return dropped
 
-    def _open(self, at, answers=False):
+    def _open(self, at, answers=()):
         """Where a call starts, the status there, and the checkpoint that it branches from, if any."""
         origin = None if at is None else self.history[at]
         if origin is not None and origin is self.history[-1] and self.status != "cancelled":
-            answers_anew = answers and origin.work.open and not self.now.work.pauses
+            answers_anew = answers and origin.work.open and not set(answers) <= set(self.now.work.pauses)
             origin = origin if answers_anew else None
         if origin is None:
             return self.now, self.status, None
@@ -145,8 +145,8 @@ class Model:
         work.results |= {node: end for node, end in ends.items() if isinstance(end, list)}
         halted = {node for node, end in ends.items() if end is None}
         work.halted = (work.halted - ends.keys()) | halted
-        if halted:
-            work.waits |= dict.fromkeys(halted)
+        work.waits |= dict.fromkeys(halted)
+        if halted or (work.open and work != self.history[-1].work):
             self._checkpoint()
         if Failure in ends.values():
             self.status = "error"

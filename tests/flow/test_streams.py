@@ -122,10 +122,11 @@ async def test_a_nodes_stop_async_iteration_is_not_taken_for_the_end_of_the_stre
     async def node(state):
         raise StopAsyncIteration
 
-    with pytest.raises(StopAsyncIteration):
+    with pytest.raises(RuntimeError) as caught:  # Python's own stand-in for it
         async with run(one_node(node)).stream() as events:
             types = [event.type async for event in events]
     assert types[-1] == "run_end"
+    assert isinstance(caught.value.__cause__, StopAsyncIteration)
 
 
 async def test_events_of_a_binary_state_have_a_json_form():

@@ -4,7 +4,6 @@ import contextlib
 import pytest
 
 from ilmek import LeaseLostError, ResumeError, ThreadStateError, get_thread, recover, resume_keyed, run
-from tests.core.support import Gate, asks
 from tests.operating.support import FAR, Gate, ask, count, nap, on, status
 from tests.support.graphs import Effects, one_node, side_by_side, until
 
@@ -65,12 +64,13 @@ async def test_no_step_begins_in_this_process_once_cancel_has_returned(checkpoin
     effects, gate = Effects(), Gate()
 
     async def node(state, ctx):
-        await gate.wait()
+        await gate.node(state, ctx)
         await ctx.step("charge", effects.do, "charge")
 
-    running = await gate.hold(run(one_node(node), thread_id="t", checkpointer=checkpointer))
+    running = asyncio.create_task(run(one_node(node), thread_id="t", checkpointer=checkpointer))
+    await until(lambda: gate.inside)
     await checkpointer.cancel("t")
-    gate.opened.set()
+    gate.open.set()
     with pytest.raises(LeaseLostError, match="cancelled"):
         await running
     assert effects == []
@@ -85,11 +85,12 @@ async def test_a_pause_that_a_live_run_had_dropped_leaves_the_inbox_on_cancel(ch
 
     async def node(state, ctx):
         with contextlib.suppress(ValueError):
-            await ctx.call("child", side_by_side(ask=asks, fail=fail_later))
-        await ctx.step("fallback", gate.wait)
+            await ctx.call("child", side_by_side(ask=ask, fail=fail_later))
+        await ctx.step("fallback", gate.node, state, ctx)
 
     await run(one_node(node), thread_id="t", checkpointer=checkpointer)
-    running = await gate.hold(recover(one_node(node), thread_id="t", checkpointer=checkpointer))
+    running = asyncio.create_task(recover(one_node(node), thread_id="t", checkpointer=checkpointer))
+    await until(lambda: gate.inside)
     await checkpointer.cancel("t")
     await asyncio.wait([running])
     assert isinstance(running.exception(), LeaseLostError)

@@ -312,13 +312,11 @@ async def test_a_timeout_over_concurrent_transactions_returns_every_connection(u
         await asyncio.gather(*(transaction(ctx, f"order {number}", endless) for number in range(3)))
 
     g = graph("g", Count).node("work", work, timeout=0.05).edge(START, "work").compile()
-    engine = engine_for(url)
-    async with SQLCheckpointer(engine) as checkpointer:
+    async with engine_for(url) as engine, SQLCheckpointer(engine) as checkpointer:
         for _ in range(10):
             with pytest.raises(TimeoutError):
                 await run(g, checkpointer=checkpointer)
         assert engine.pool.checkedout() == 0
-    await engine.dispose()
 
 
 async def test_a_locked_database_of_the_applications_own_is_the_nodes_failure(url, checkpointer, tmp_path):
