@@ -14,6 +14,8 @@ from tests.support.postgres import PostgresServer
 ENGINES = ("ilmek", "langgraph", "dbos", "floor")
 PEERS = ("langgraph", "dbos")
 _WARM_UP = 20
+# A new SQLite log grows for its first 1,000 pages, and each commit costs more until it wraps.
+_SETTLING_STEPS = 1_000
 
 Figures = dict[tuple[str, str, str], float]  # by backend, workload and engine
 
@@ -22,6 +24,7 @@ async def measure(engine_name: str, url: str | None, workloads: Sequence[str]) -
     """Milliseconds for each unit of each workload that the engine has, and what chat stores for each byte of text."""
     figures = {}
     async with importlib.import_module(f"benchmarks.engines.{engine_name}").Engine(url) as engine:
+        await engine.steps(_SETTLING_STEPS)
         for name in workloads:
             if workload := getattr(engine, name, None):
                 await workload(_WARM_UP)

@@ -22,6 +22,7 @@ from ilmek_sql.sqlite_writes import Writes, execute
 from ilmek_sql.statements import Statement, Statements, Values
 
 _LOCK_PATIENCE = 1.0
+_LOG_PAGES = 256
 _open_transaction: ContextVar[object] = ContextVar("ilmek_open_transaction", default=None)
 
 
@@ -153,6 +154,8 @@ def _configure(connection: sqlite3.Connection, busy_timeout: float) -> None:
     connection.execute(f"PRAGMA busy_timeout={round(busy_timeout * 1000)}")
     _execute_when_free(connection, "PRAGMA journal_mode=WAL")
     _execute_when_free(connection, "PRAGMA synchronous=FULL")
+    # Syncing a log that grows costs about twice as much as syncing one that is overwritten. A short log wraps sooner.
+    connection.execute(f"PRAGMA wal_autocheckpoint={_LOG_PAGES}").close()
 
 
 def _execute_when_free(connection: sqlite3.Connection, sql: str) -> None:

@@ -1,5 +1,6 @@
 """Building a graph, and refusing the mistakes that can be seen before it runs."""
 
+import dis
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -74,6 +75,7 @@ class GraphBuilder(Generic[S]):
             fn=fn,
             takes_context=_takes_context(name, fn),
             is_async=inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__),
+            can_suspend=_can_suspend(fn),
             retry=retry,
             timeout=None if timeout is None else checked_seconds(timeout, f'the timeout of node "{name}"'),
             defer=defer,
@@ -152,6 +154,12 @@ def _takes_context(name: str, fn: Callable[..., object]) -> bool:
     # An optional second parameter is usually a captured loop variable, as in `lambda state, n=n: ...`.
     second = list(inspect.signature(fn).parameters.values())[:2][-1]
     return second.kind is second.VAR_POSITIONAL or second.name == "ctx" or "Context" in str(second.annotation)
+
+
+def _can_suspend(fn: Callable[..., object]) -> bool:
+    if not inspect.isfunction(fn) or not fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
+    return any(instruction.opname == "YIELD_VALUE" for instruction in dis.get_instructions(fn))
 
 
 def _check_pure(fn: Callable[..., object], what: str) -> None:

@@ -25,6 +25,7 @@ class Node:
     position: int  # in the order of declaration, which is the order of the fold
     fn: Callable[..., Any]
     is_async: bool
+    can_suspend: bool  # false for an `async def` with no `await`, which needs no asyncio task of its own
     takes_context: bool
     retry: Retry | None
     timeout: float | None

@@ -13,7 +13,7 @@ from ilmek.errors import GraphError, LimitError
 from ilmek.graphs.compiled import Edge, Graph, Router
 from ilmek.graphs.control import END, START, Send
 from ilmek.notes import add_note
-from ilmek.state import Values, WrongTypeError
+from ilmek.state import Values, WrongTypeError, json_name
 
 
 class Task(NamedTuple):
@@ -28,8 +28,8 @@ ENTRY = Task(START)
 
 
 def dump_tasks(tasks: Iterable[Task]) -> str:
-    parts = [(to_json(task.node).decode(), task.input) for task in tasks]
-    return "[" + ",".join([node if sent is None else f"[{node},{sent}]" for node, sent in parts]) + "]"
+    parts = [json_name(node) if sent is None else f"[{json_name(node)},{sent}]" for node, sent in tasks]
+    return f"[{','.join(parts)}]"
 
 
 def load_tasks(stored: Iterable[Any]) -> list[Task]:
@@ -102,6 +102,8 @@ def _follow(graph: Graph[Any], way: Edge | Router, values: Values[Any]) -> Seque
 
 def resolve(graph: Graph[Any], route: object, who: str, allowed: Collection[str] | None = None) -> list[Task]:
     """Check what a router or a `goto` named, and turn it into tasks."""
+    if type(route) is str and route in graph._nodes and (allowed is None or route in allowed):
+        return [Task(route)]
     items = route if isinstance(route, list | tuple) else (route,)
     if len(items) > MAX_TASKS:
         _check_size(sum(isinstance(item, Send) for item in items))

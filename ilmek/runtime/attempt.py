@@ -7,7 +7,7 @@ resolves. Once no step is in flight the body is cancelled, and whatever it does 
 import asyncio
 import inspect
 from collections.abc import Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, Final, NoReturn
 
 from ilmek.arguments import MAX_KEY, checked_name
@@ -45,6 +45,9 @@ class Attempt:
     async def run(self, args: Sequence[object]) -> object:
         """What the node returned, or `HALTED`. No step of it is in flight afterwards, however this ends."""
         node = self.site.node
+        if not node.can_suspend:
+            copy_context().run(next, self._call_node(args).__await__(), None)  # its first turn is its last
+            return self._conclude(self._error)
         self._body = self._loop.create_task(self._call_node(args))
         timer = None if node.timeout is None else self._loop.call_later(node.timeout, self._time_out)
         try:
@@ -70,9 +73,7 @@ class Attempt:
         node = self.site.node
         try:
             value = node.fn(*args) if node.is_async else await in_thread(node.fn, args)
-            while type(value) is not dict and inspect.isawaitable(value):
-                value = await value
-            self._value = value
+            self._value = await value if node.is_async or inspect.isawaitable(value) else value
         except GeneratorExit:
             raise
         except BaseException as error:

@@ -34,6 +34,7 @@ class Lease:
         self._renewed = claimed
         self._timer: asyncio.TimerHandle | None = None
         self._renewal: asyncio.Task[None] | None = None
+        self._is_writing = False
         self._flusher: asyncio.Task[None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -101,21 +102,37 @@ class Lease:
         if self.error is not None:
             raise asyncio.CancelledError
 
-    def flush(self) -> asyncio.Future[None]:
-        """Commit the staged entries. Concurrent steps share a write, which goes on if a waiter is cancelled.
+    async def flush(self) -> None:
+        """Commit the staged entries. A lone step writes at once; those that come meanwhile share the next write.
 
-        If it fails the waiters are cancelled, like the rest of the run: no node can catch a lost lease and carry on.
+        The write goes on if its caller is cancelled. If it fails the caller is cancelled, like the rest of the run:
+        no node can catch a lost lease and carry on.
         """
-        waiter = self._loop.create_future()
-        self._waiters.append(waiter)
-        if self._flusher is None:
-            self._flusher = self._loop.create_task(self._flush())
-        return waiter
+        if self._is_writing:
+            self._waiters.append(waiter := self._loop.create_future())
+            await waiter
+        elif self.error is None:
+            self._is_writing = True
+            try:
+                await self._append(None)
+            except Exception as error:
+                self.lose(error)
+            finally:
+                self._is_writing = False
+                if self._waiters or self._ledger.entries:
+                    self.flush_soon()
+        if self.error is not None:
+            raise asyncio.CancelledError
 
-    async def _flush(self) -> None:
-        waiters = self._waiters
+    def flush_soon(self) -> None:
+        if not self._is_writing:
+            self._is_writing = True
+            self._flusher = self._loop.create_task(self._flush_for_others())
+
+    async def _flush_for_others(self) -> None:
+        waiters: list[asyncio.Future[None]] = []
         try:
-            while self._waiters and self.error is None:
+            while self.error is None and (self._waiters or self._ledger.entries):
                 waiters, self._waiters = self._waiters, []
                 await self._append(None)
                 for waiter in waiters:
@@ -126,18 +143,18 @@ class Lease:
         finally:
             for waiter in (*waiters, *self._waiters):
                 waiter.cancel()
-            self._flusher, self._waiters = None, []
+            self._is_writing, self._flusher, self._waiters = False, None, []
 
     async def _append(self, checkpoint: CheckpointRow | None) -> None:
         ledger, store = self._ledger, self._store
         entries, ledger.entries = ledger.entries, []
-        if store is None:
-            return
         try:
-            for batch in (entries,) if checkpoint else _batches(entries):
+            if store is None:
+                return await asyncio.sleep(0)  # other tasks get their turn, as they would with a database
+            for batch in (entries,) if checkpoint or len(entries) == 1 else _batches(entries):
                 if not await retrying(store, store.write_append, ledger.row.uid, self.token, batch, checkpoint):
                     await self.raise_lost(store)
-        except asyncio.CancelledError:  # the event loop is closing; the release carries them, harmlessly if twice
+        except asyncio.CancelledError:  # the next write carries them, harmlessly if this one went through
             ledger.entries[:0] = entries
             ledger.checkpoints += [checkpoint] if checkpoint else []
             raise

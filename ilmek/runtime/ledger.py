@@ -83,7 +83,8 @@ class Ledger:
         """Stage a checkpoint that leaves the old journal, with any pauses and timers, behind."""
         row = self.timeline.advance(values, delta, tasks, at=self.now(), seq=self.fork_seq, completed=completed)
         self.checkpoints.append(row)
-        self.journal = Journal()
+        if self.journal.last:
+            self.journal = Journal()
         self.fork_seq = None
 
     def mark(self, values: Values[Any] | None = None, delta: Delta | None = None) -> None:

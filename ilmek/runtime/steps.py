@@ -114,7 +114,7 @@ class Step:
 
     def _record_late(self, result: object) -> None:
         self._record(result)
-        self.attempt.shared.lease.flush()
+        self.attempt.shared.lease.flush_soon()
 
     async def call_through(self, perform: Perform) -> tuple[str, Any]:
         shared = self.attempt.shared

@@ -1,7 +1,7 @@
 """One pass over a superstep: run the tasks that can run, and if all have finished, fold and plan."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -51,7 +51,7 @@ class Superstep:
             emitter.emit("superstep_start", frame.ns, superstep=frame.superstep, nodes=[t.node for _, t in runnable])
         try:
             if len(runnable) == 1:
-                await self._run_each(iter(runnable))
+                await self._run_one(*runnable[0])
             elif runnable:
                 await self._run_together(runnable)
         finally:
@@ -82,35 +82,41 @@ class Superstep:
     async def _run_together(self, runnable: list[tuple[Site, Task]]) -> None:
         queue = iter(runnable)
         count = min(len(runnable), self._frame.shared.options.max_concurrency or len(runnable))
-        runners = [asyncio.create_task(self._run_each(queue)) for _ in range(count)]
-        try:
-            await asyncio.wait(runners)
-        except asyncio.CancelledError:
-            for runner in runners:
-                runner.cancel()
-            await outlast(*runners)
-            raise
-        for runner in runners:
-            runner.result()
 
-    async def _run_each(self, queue: Iterator[tuple[Site, Task]]) -> None:
-        for site, task in queue:
-            outcome = None
-            try:
-                outcome = await run_task(site, task, self._timeline)
-            except (asyncio.CancelledError, GeneratorExit):
-                raise
-            except BaseException as error:
-                self._failures[site.index] = (site, error)
-                self.halt.absorb(site.left_waiting or Halt())
-                site.emit("node_error", error=summary_of(error))
-            finally:
-                if not isinstance(outcome, Halt) and self._ledger.journal.outcome(site.path):
-                    self._ledger.record(site.path, kinds.OUTCOME, kinds.FORGOTTEN)
-            if isinstance(outcome, Halt):
-                self.halt.absorb(outcome)
-            elif outcome is not None:
-                self._finished[site.index] = outcome
+        async def lane() -> None:
+            for site, task in queue:
+                await self._run_one(site, task)
+                if count < len(runnable):
+                    await asyncio.sleep(0)  # a long row of nodes that never await must not starve the lease
+
+        lanes = [asyncio.create_task(lane()) for _ in range(count)]
+        try:
+            await asyncio.wait(lanes)
+        except asyncio.CancelledError:
+            for each in lanes:
+                each.cancel()
+            await outlast(*lanes)
+            raise
+        for each in lanes:
+            each.result()
+
+    async def _run_one(self, site: Site, task: Task) -> None:
+        outcome = None
+        try:
+            outcome = await run_task(site, task, self._timeline)
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._failures[site.index] = (site, error)
+            self.halt.absorb(site.left_waiting or Halt())
+            site.emit("node_error", error=summary_of(error))
+        finally:
+            if not isinstance(outcome, Halt) and self._ledger.journal.outcome(site.path):
+                self._ledger.record(site.path, kinds.OUTCOME, kinds.FORGOTTEN)
+        if isinstance(outcome, Halt):
+            self.halt.absorb(outcome)
+        elif outcome is not None:
+            self._finished[site.index] = outcome
 
     def _keep_results(self, ran: list[tuple[Site, Task]]) -> None:
         """Only an unfinished superstep pays for this. After a crash, finished tasks replay from their steps."""

@@ -7,7 +7,7 @@ from ilmek.state.limits import check_limits
 from ilmek.state.markers import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Reduce, Update
 from ilmek.state.refusal import WrongTypeError
 from ilmek.state.schema import Schema
-from ilmek.state.untyped import encode_answer, encode_by_own_type, shown_json
+from ilmek.state.untyped import encode_answer, encode_by_own_type, json_name, shown_json
 from ilmek.state.values import Values
 from ilmek.state.writes import Writes
 
@@ -31,6 +31,7 @@ __all__ = [
     "encode_answer",
     "encode_by_own_type",
     "input_codec",
+    "json_name",
     "plain_type",
     "result_codec",
     "shown_json",

@@ -1,5 +1,6 @@
 """JSON for values whose declared type is not at hand."""
 
+import functools
 from collections import deque
 from typing import Any
 
@@ -15,6 +16,12 @@ from ilmek.state.refusal import Refusal, Unstorable, path
 from ilmek.state.shape import no_json_form
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+
+
+@functools.lru_cache(maxsize=4096)
+def json_name(name: str) -> str:
+    """A channel's or a node's name as a JSON string. The same few are written in every checkpoint."""
+    return to_json(name).decode()
 
 
 def shown_json(value: object, where: str) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from ilmek.errors import IlmekError, StorageError
-from ilmek.state import Delta
+from ilmek.state import Delta, json_name
 from ilmek.storage.journal import KINDS, Journal
 from ilmek.storage.rows import CheckpointRow, EntryRow
 
@@ -18,12 +18,14 @@ _SLACK = 4096  # below this, a load costs the round trip and nothing else
 
 
 def dump_snapshot(channels: Mapping[str, str]) -> str:
-    return "{" + ",".join([f"{to_json(name).decode()}:{text}" for name, text in channels.items()]) + "}"
+    return "{" + ",".join([f"{json_name(name)}:{text}" for name, text in channels.items()]) + "}"
 
 
 def dump_delta(delta: Delta | None) -> str:
     if delta is None:
         return "{}"
+    if delta.replaced and not (delta.extended or delta.merged):
+        return f'{{"set":{dump_snapshot(delta.replaced)}}}'
     parts = (("set", delta.replaced), ("extend", delta.extended), ("merge", delta.merged))
     return "{" + ",".join([f'"{name}":{dump_snapshot(channels)}' for name, channels in parts if channels]) + "}"
 

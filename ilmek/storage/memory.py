@@ -1,5 +1,6 @@
 """The backend that keeps threads in this process."""
 
+import asyncio
 import heapq
 import threading
 import time
@@ -157,6 +158,7 @@ class InMemoryCheckpointer(Checkpointer):
     async def write_append(
         self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None
     ) -> bool:
+        await asyncio.sleep(0)  # other tasks get their turn, as they would with a database
         with self._lock:
             thread = self._by_uid.get(uid)
             if thread is None or thread.row.lease != lease:
