@@ -7,12 +7,12 @@ import sqlite3
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import chart, scale, speed
+from benchmarks import chart, profile, scale, speed
 from benchmarks.harness import BACKENDS
 from benchmarks.workloads import SIZES
 from tests.support.postgres import PostgresServer
 
-PARTS = ("speed", "import", "scale")
+PARTS = ("speed", "import", "profile", *scale.EXPERIMENTS)
 
 
 def main() -> None:
@@ -34,8 +34,10 @@ def main() -> None:
                 chart.draw(figures, args.chart)
         if "import" in args.parts:
             speed.report_imports()
-        if "scale" in args.parts:
-            scale.report(server, args.backends)
+        if "profile" in args.parts:
+            profile.report(server, args.backends, args.workloads)
+        if experiments := [part for part in args.parts if part in scale.EXPERIMENTS]:
+            scale.report(server, args.backends, experiments)
 
 
 if __name__ == "__main__":

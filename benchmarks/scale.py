@@ -39,7 +39,8 @@ async def fan_out(url: str) -> Pairs:
     times, peaks = [], []
     async with Engine(url) as engine:
         for size in (1_000, 10_000):
-            times.append(await median_ms(lambda size=size: engine.fan_out(size), 5))
+            # A mean over equally many sends: a median of small runs would leave out the garbage collector's passes.
+            times.append(statistics.mean([await engine.fan_out(size) * 1000 for _ in range(50_000 // size)]))
         for size in (1_000, 10_000):
             tracemalloc.start()
             await engine.fan_out(size)
@@ -113,10 +114,13 @@ async def many_threads(url: str) -> Pairs:
     return pairs
 
 
-def report(server: PostgresServer, backends: Sequence[str]) -> None:
+EXPERIMENTS = {"fan-out": fan_out, "long-chat": long_chat, "many-threads": many_threads}
+
+
+def report(server: PostgresServer, backends: Sequence[str], experiments: Sequence[str]) -> None:
     backends = [backend for backend in backends if backend != "memory"]
     rows: dict[tuple[object, str], list[str]] = {}
-    for experiment in (fan_out, long_chat, many_threads):
+    for experiment in map(EXPERIMENTS.__getitem__, experiments):
         for backend in backends:
             with database(server, backend) as url:
                 for name, (small, large) in in_new_process(experiment, url).items():

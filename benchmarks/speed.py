@@ -8,14 +8,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from benchmarks.harness import bytes_on_disk, database, in_new_process, print_table
-from benchmarks.workloads import MESSAGE_BYTES, SIZES
+from benchmarks.workloads import MESSAGE_BYTES, SETTLING_STEPS, SIZES
 from tests.support.postgres import PostgresServer
 
 ENGINES = ("ilmek", "langgraph", "dbos", "floor")
 PEERS = ("langgraph", "dbos")
 _WARM_UP = 20
-# A new SQLite log grows for its first 1,000 pages, and each commit costs more until it wraps.
-_SETTLING_STEPS = 1_000
 
 Figures = dict[tuple[str, str, str], float]  # by backend, workload and engine
 
@@ -24,7 +22,7 @@ async def measure(engine_name: str, url: str | None, workloads: Sequence[str]) -
     """Milliseconds for each unit of each workload that the engine has, and what chat stores for each byte of text."""
     figures = {}
     async with importlib.import_module(f"benchmarks.engines.{engine_name}").Engine(url) as engine:
-        await engine.steps(_SETTLING_STEPS)
+        await engine.steps(SETTLING_STEPS)
         for name in workloads:
             if workload := getattr(engine, name, None):
                 await workload(_WARM_UP)

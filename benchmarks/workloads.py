@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 SIZES = {"loop": 500, "steps": 500, "fan_out": 500, "approval": 200, "chat": 300}
 APPROVALS_AT_ONCE = 10
 MESSAGE_BYTES = 500
+# A new SQLite log grows for its first 1,000 pages, and each commit costs more until it wraps.
+SETTLING_STEPS = 1_000
 
 
 class Stopwatch:

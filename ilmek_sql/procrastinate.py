@@ -23,7 +23,7 @@ try:
     from procrastinate.exceptions import AlreadyEnqueued, ConnectorException
     from procrastinate.jobs import Status
 except ModuleNotFoundError as error:
-    raise ImportError('ilmek_sql.procrastinate needs Procrastinate: pip install "ilmek[procrastinate]"') from error
+    raise ImportError("ilmek_sql.procrastinate needs Procrastinate: install the extra ilmek[procrastinate]") from error
 
 __all__ = ["Fleet"]
 

@@ -1,6 +1,7 @@
 """One pass over a superstep: run the tasks that can run, and if all have finished, fold and plan."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ilmek.storage.chain import reading
 Folded = tuple[Values[Any], Delta | None, Sequence[Task]]
 
 _OTHER_FAILURES_NOTED = 10
+_WAVE = 500
 
 
 class Superstep:
@@ -80,17 +82,26 @@ class Superstep:
         return False
 
     async def _run_together(self, runnable: list[tuple[Site, Task]]) -> None:
-        queue = iter(runnable)
-        count = min(len(runnable), self._frame.shared.options.max_concurrency or len(runnable))
+        """Tasks start in waves, one for each turn of the event loop, and a lane that is done takes the next task.
+
+        So a large fan-out never holds up the lease's renewal, and quick tasks are not all in memory at once.
+        """
+        queue = deque(runnable)
+        most = self._frame.shared.options.max_concurrency or len(queue)
+        lanes: list[asyncio.Task[None]] = []
 
         async def lane() -> None:
-            for site, task in queue:
-                await self._run_one(site, task)
-                if count < len(runnable):
-                    await asyncio.sleep(0)  # a long row of nodes that never await must not starve the lease
+            while queue:
+                await self._run_one(*queue.popleft())
+                if queue:
+                    await asyncio.sleep(0)
 
-        lanes = [asyncio.create_task(lane()) for _ in range(count)]
         try:
+            while wave := min(_WAVE, len(queue), most - len(lanes)):
+                lanes += [asyncio.create_task(lane()) for _ in range(wave)]
+                await asyncio.sleep(0)
+                if queue and self._ledger.entries:  # no faster than the database takes their steps
+                    await self._frame.shared.lease.flush()
             await asyncio.wait(lanes)
         except asyncio.CancelledError:
             for each in lanes:

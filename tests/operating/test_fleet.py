@@ -284,4 +284,4 @@ async def test_mistakes_are_explained():
 def test_a_missing_procrastinate_names_the_extra():
     code = "import sys; sys.modules['procrastinate'] = None; import ilmek_sql; import ilmek_sql.procrastinate"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install "ilmek[procrastinate]"' in done.stderr.splitlines()[-1]
+    assert "ilmek[procrastinate]" in done.stderr.splitlines()[-1]
