@@ -7,7 +7,9 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from ilmek.errors import GraphError, LeaseLostError
 from ilmek.runtime.steps import StepSlot
@@ -23,6 +25,14 @@ from ilmek_sql.sqlite_writes import now
 _ENDS_TRANSACTION = re.compile(r"\s*(COMMIT|END|ABORT|ROLLBACK)\b(?!.*\bTO\b)", re.IGNORECASE | re.DOTALL)
 _LEAST_IDLE_SECONDS, _MOST_IDLE_SECONDS = 1.0, 3600.0
 _OUR_OPTIONS: dict[str, Any] = {"schema_translate_map": None, "preserve_rowcount": True}
+_TOOK_WRITE_LOCK = "ilmek_took_write_lock"
+
+
+def _release_write_lock(connection: DBAPIConnection, record: ConnectionPoolEntry, error: object) -> None:
+    """SQLAlchemy closes a connection whose statement is cancelled, but SQLite keeps the lock while a cursor lives."""
+    if record.info.pop(_TOOK_WRITE_LOCK, False):
+        with suppress(*DRIVER_ERRORS):
+            connection.rollback()
 
 
 class FencedTransaction:
@@ -80,6 +90,9 @@ class FencedTransaction:
 
     async def _begin(self) -> None:
         if self._is_sqlite:
+            if not sa.event.contains(engine := self._connection.sync_engine, "invalidate", _release_write_lock):
+                sa.event.listen(engine, "invalidate", _release_write_lock)
+            self._connection.info[_TOOK_WRITE_LOCK] = True
             await self._connection.run_sync(begin_immediate)
             return
         pooled = await self._connection.get_raw_connection()

@@ -1,6 +1,7 @@
 """Databases and checkpointers for every test."""
 
 import asyncio
+import gc
 import os
 import sqlite3
 from contextlib import closing
@@ -16,6 +17,10 @@ from tests.support.postgres import HOW_TO_GET_IT, ExistingServer, PostgresServer
 pytest.register_assert_rewrite("ilmek.testing")
 
 EMPTY_TABLES = "".join(f"DELETE FROM {name};" for name in tables_in(None).metadata.tables)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector would walk every imported module and collected test again and again
 
 
 def unavailable(reason):

@@ -81,7 +81,7 @@ async def sweep(app):
 
 @contextlib.asynccontextmanager
 async def worker_process(url, max_crashes=5):
-    command = "-m procrastinate --log-level warning --app tests.operating.fleet_app.app worker --concurrency 10"
+    command = "-m procrastinate --app tests.operating.fleet_app.app worker --concurrency 10"
     environment = {**os.environ, "ILMEK_DATABASE_URL": url, "MAX_CRASHES": str(max_crashes)}
     process = await asyncio.create_subprocess_exec(
         sys.executable, *command.split(), "--fetch-job-polling-interval=0.1", cwd=ROOT, env=environment

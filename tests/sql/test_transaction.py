@@ -311,9 +311,9 @@ async def test_a_timeout_over_concurrent_transactions_returns_every_connection(u
     async def work(state, ctx):
         await asyncio.gather(*(transaction(ctx, f"order {number}", endless) for number in range(3)))
 
-    g = graph("g", Count).node("work", work, timeout=0.05).edge(START, "work").compile()
     async with engine_for(url) as engine, SQLCheckpointer(engine) as checkpointer:
-        for _ in range(10):
+        for moment in range(60):  # each lands somewhere else in a statement, and none may leave SQLite locked
+            g = graph("g", Count).node("work", work, timeout=moment / 3000).edge(START, "work").compile()
             with pytest.raises(TimeoutError):
                 await run(g, checkpointer=checkpointer)
         assert engine.pool.checkedout() == 0

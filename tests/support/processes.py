@@ -9,6 +9,7 @@ Arguments travel as JSON. Keep the function's module light, since the child impo
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import json
 import sys
@@ -66,4 +67,8 @@ async def child(fn, *args):
 
 if __name__ == "__main__":
     module, name, arguments = sys.argv[1:]
-    asyncio.run(getattr(importlib.import_module(module), name)(*json.loads(arguments)))
+    gc.disable()  # imports make no garbage, and are most of a child's life
+    fn = getattr(importlib.import_module(module), name)
+    gc.freeze()
+    gc.enable()
+    asyncio.run(fn(*json.loads(arguments)))
