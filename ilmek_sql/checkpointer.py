@@ -20,7 +20,7 @@ from ilmek_sql.loops import DriverPerLoop
 from ilmek_sql.postgres import PostgresDriver
 from ilmek_sql.schema import SchemaStatus, ensure_schema, read_status, upgrade_script
 from ilmek_sql.sqlite import SQLiteDriver
-from ilmek_sql.statements import HIGHEST, LOWEST, Statements, Values
+from ilmek_sql.statements import HIGHEST, LOWEST, Values, statements_for
 
 # Where each kind of row starts in the result of `statements.state`.
 _THREAD = 2
@@ -51,7 +51,7 @@ class SQLCheckpointer(Checkpointer):
         if not isinstance(migrate, bool):
             raise ArgumentError(f"migrate must be True or False, not {type(migrate).__name__}")
         self._database = Database(url_or_async_engine, schema)
-        self._sql = Statements(self._database.dialect, schema)
+        self._sql = statements_for(self._database.dialect, schema)
         self._migrate = migrate
         self._has_opened = False
         self._drivers = DriverPerLoop()

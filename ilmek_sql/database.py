@@ -1,8 +1,9 @@
 """Which database a checkpointer uses, and how to open a connection to it."""
 
+import asyncio
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Pool, PoolProxiedConnection, QueuePool
@@ -11,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
 from ilmek.errors import ArgumentError, StorageError
+from ilmek.runtime.tasks import outlast
 from ilmek_sql.urls import Address, parse_url, sqlite_path
 
 T = TypeVar("T")
@@ -71,7 +73,8 @@ class Database:
 
     async def connect(self) -> Any:
         """A new asyncpg or aiosqlite connection, which the caller closes."""
-        pooled = await greenlet_spawn(self._check_out, self._template.pool.recreate())
+        opening = greenlet_spawn(self._check_out, self._template.pool.recreate())
+        pooled = await self._whole(opening, undo=lambda pooled: greenlet_spawn(pooled.invalidate))
         connection = pooled.driver_connection
         pooled.detach()
         return connection
@@ -87,7 +90,20 @@ class Database:
             finally:
                 pool.dispose()
 
-        return await greenlet_spawn(connected)
+        return await self._whole(greenlet_spawn(connected))
+
+    async def _whole(self, work: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[object]] | None = None) -> T:
+        """aiosqlite drops a connection unclosed if it is cancelled while opening. A file opens quickly, so wait."""
+        if self.dialect != "sqlite":
+            return await work
+        task = asyncio.create_task(work)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await outlast(task)
+            if not task.cancelled() and task.exception() is None and undo is not None:
+                await undo(task.result())
+            raise
 
     def _check_out(self, pool: Pool) -> PoolProxiedConnection:
         error_type = self._template.dialect.loaded_dbapi.Error

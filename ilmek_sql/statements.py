@@ -1,6 +1,7 @@
 """The statements that both databases share: SQLAlchemy Core, compiled once, to be run on the driver's connection."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -65,6 +66,12 @@ class Statements:
         if (statement := self._compiled.get((build, shape))) is None:
             statement = self._compiled[build, shape] = Statement(build(self, *shape), self.dialect)
         return statement
+
+
+@lru_cache(maxsize=32)
+def statements_for(dialect: str, schema: str | None) -> Statements:
+    """Shared by checkpointers, because compiling costs more than connecting."""
+    return Statements(dialect, schema)
 
 
 def thread(sql: Statements) -> sa.ClauseElement:
