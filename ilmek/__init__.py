@@ -39,7 +39,7 @@ from ilmek.state import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Redu
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo
 from ilmek.storage.memory import InMemoryCheckpointer
-from ilmek.storage.stats import ThreadCount
+from ilmek.storage.upkeep.stats import ThreadCount
 from ilmek.workers.worker import Worker
 
 __all__ = [

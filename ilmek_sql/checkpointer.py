@@ -14,6 +14,7 @@ from ilmek.arguments import checked_id
 from ilmek.errors import ArgumentError, StorageError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import retrying
+from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Extension, overrides_reading
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek_sql.client import Client
@@ -25,12 +26,14 @@ from ilmek_sql.extensions.tails import SQLJournalTails
 from ilmek_sql.queries import pages, statements
 from ilmek_sql.queries.changes import Rows
 from ilmek_sql.queries.statements import HIGHEST, LOWEST, Values
+from ilmek_sql.queries.tables import tables_in
+from ilmek_sql.queries.thread_rows import DAMAGED, thread_row
 from ilmek_sql.schema import SchemaStatus, read_status, upgrade_script
 from ilmek_sql.schema.raw_rows import RawTables, raw_rows
 
 # Where each kind of row starts in the result of `statements.state`.
 _THREAD = 2
-_CHECKPOINT = _THREAD + len(ThreadRow._fields)
+_CHECKPOINT = _THREAD + len(tables_in(None).threads.c)
 _ENTRY = _CHECKPOINT + len(CheckpointRow._fields)
 _IS_SNAPSHOT = CheckpointRow._fields.index("is_snapshot")
 _FIELD_TYPES = {
@@ -95,11 +98,11 @@ class SQLCheckpointer(Checkpointer):
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, SQLCheckpointer) else (SQLJournalTails(self._read_state),)
-        return (SQLAttachments(self._client, self.lease), SQLCounts(self._client), *tails)
+        return (SQLAttachments(self._client, self.lease), SQLCounts(self._client), DetailedRows(), *tails)
 
     async def read_thread(self, thread_id: str) -> Loaded:
         [row] = await self._client.read({"thread_id": thread_id}, statements.thread)
-        return Loaded(row[0], None if row[1] is None else ThreadRow._make(row[1:]))
+        return Loaded(row[0], None if row[1] is None else thread_row(row[1:]))
 
     async def read_state(
         self, thread_id: str, *, at: int | None = None, known: int | None = None, request_id: str | None = None
@@ -119,7 +122,7 @@ class SQLCheckpointer(Checkpointer):
                 entries.append(_checked(EntryRow, row[_ENTRY:]))
         if head[_THREAD] is None:
             return Loaded(head[0], None)
-        thread = _checked(ThreadRow, head[_THREAD:_CHECKPOINT])
+        _check_types(ThreadRow, thread := thread_row(head[_THREAD:_CHECKPOINT]))
         return Loaded(head[0], thread, sorted(checkpoints), sorted(entries), bool(head[1]))
 
     async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
@@ -139,13 +142,13 @@ class SQLCheckpointer(Checkpointer):
         rows = await self._client.read_page(
             pages.page_values(limit, after, **filters), pages.threads, tuple(filters), lapsed
         )
-        return rows[0][0], sorted(map(ThreadRow._make, _listed(rows)), key=attrgetter("created_at", "thread_id"))
+        return rows[0][0], sorted(map(thread_row, _listed(rows)), key=attrgetter("created_at", "thread_id"))
 
     async def read_due(
         self, graph: str, *, version: int, limit: int, after: tuple[int, str] | None
     ) -> tuple[int, Sequence[ThreadRow]]:
         rows = await self._client.read_page(pages.page_values(limit, after, graph=graph, version=version), pages.due)
-        return rows[0][0], sorted(map(ThreadRow._make, _listed(rows)), key=attrgetter("due_at", "thread_id"))
+        return rows[0][0], sorted(map(thread_row, _listed(rows)), key=attrgetter("due_at", "thread_id"))
 
     async def read_pauses(
         self, *, graph: str | None, node: str | None, thread_id: str | None, limit: int, after: tuple[int, str] | None
@@ -195,7 +198,11 @@ def _checkpoint(row: Sequence[Any]) -> CheckpointRow:
 
 
 def _checked(kind: type[Row], values: Sequence[Any]) -> Row:
+    _check_types(kind, values)
+    return kind._make(values)
+
+
+def _check_types(kind: type[Row], values: Sequence[Any]) -> None:
     """SQLite lets any column hold any type, so a damaged row may have the wrong one."""
     if not all(map(isinstance, values, _FIELD_TYPES[kind])):
-        raise StorageError("a stored row is damaged; restore the database from a backup, or delete the thread")
-    return kind._make(values)
+        raise StorageError(DAMAGED)

@@ -9,6 +9,7 @@ from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow, Transition
 from ilmek_sql.connect.database import Database
 from ilmek_sql.queries.changes import Changes, Rows
 from ilmek_sql.queries.statements import Statement, Statements, Values
+from ilmek_sql.queries.thread_rows import details_text
 from ilmek_sql.renewals import Outcomes, Renewal, Renewals
 
 _THREAD_PARAMETERS = [f"threads_{name}" for name in ThreadRow._fields]
@@ -85,4 +86,4 @@ class Driver(ABC):
 
 def thread_values(transition: Transition, duration: int) -> Values:
     row = zip(_THREAD_PARAMETERS, transition.thread, strict=True)
-    return dict(row, duration=duration, if_lapsed=transition.if_lapsed)
+    return dict(row, threads_details=details_text(transition.thread), duration=duration, if_lapsed=transition.if_lapsed)

@@ -1,9 +1,10 @@
 """What the author of a backend needs beside `ilmek.Checkpointer`: the port's rows, its extensions, and one error."""
 
+from ilmek.storage.details import DetailedRow, DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails
 from ilmek.storage.port import TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
-from ilmek.storage.stats import CountRow, Counts
+from ilmek.storage.upkeep.stats import CountRow, Counts
 
 __all__ = [
     "Attachment",
@@ -11,6 +12,8 @@ __all__ = [
     "CheckpointRow",
     "CountRow",
     "Counts",
+    "DetailedRow",
+    "DetailedRows",
     "EntryRow",
     "Extension",
     "JournalTails",

@@ -17,10 +17,10 @@ from ilmek.storage.journal.waits import Wait
 from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of, info_of, pending_of, to_microseconds
 from ilmek.storage.local import Local
 from ilmek.storage.port import Port
-from ilmek.storage.retention import every_thread, expired_threads, prune_thread
 from ilmek.storage.rows import ThreadRow, Transition
-from ilmek.storage.stats import ThreadCount, count_threads
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
+from ilmek.storage.upkeep.retention import every_thread, expired_threads, prune_thread
+from ilmek.storage.upkeep.stats import ThreadCount, count_threads
 
 
 class Checkpointer(Port):

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ilmek.state import Values
+from ilmek.storage.hints import Hints
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.rows import EntryRow
 
@@ -177,4 +178,5 @@ class Holder(Protocol):
 class Local:
     def __init__(self) -> None:
         self.states = StateCache()
+        self.hints = Hints()
         self.holders: dict[str | None, Holder] = {}  # by lease token

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
@@ -62,7 +63,7 @@ class InMemoryCheckpointer(Checkpointer):
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
-        return (_Attachments(self), *tails)
+        return (_Attachments(self), DetailedRows(), *tails)
 
     def _now(self) -> int:
         return (self._epoch + time.monotonic_ns()) // 1000

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from ilmek.storage.stats import CountRow, Counts
+from ilmek.storage.upkeep.stats import CountRow, Counts
 from ilmek_sql.client import Client
 from ilmek_sql.queries.pages import has_lapsed
 from ilmek_sql.queries.statements import Statements

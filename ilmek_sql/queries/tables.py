@@ -50,6 +50,7 @@ def _threads(metadata: sa.MetaData) -> sa.Table:
         sa.Column("stamps", sa.Text, nullable=False),
         sa.Column("created_at", sa.BigInteger, nullable=False),
         sa.Column("updated_at", sa.BigInteger, nullable=False),
+        sa.Column("details", sa.Text),
         sa.Index("ilmek_threads_by_id", "thread_id", unique=True),
         sa.Index("ilmek_threads_by_age", "created_at", "thread_id"),
         sa.Index("ilmek_threads_by_graph", "graph", "created_at", "thread_id"),

@@ -15,10 +15,12 @@ def upgrade() -> None:
         sa.Column("oldest_code", sa.Text, nullable=False),
     )
     op.execute(f"INSERT INTO ilmek_revisions (revision, oldest_code) VALUES ('{revision}', '{oldest_code}')")
+    op.add_column("ilmek_threads", sa.Column("details", sa.Text))
     if op.get_context().dialect.name == "postgresql":
         op.create_index("ilmek_threads_by_lease", "ilmek_threads", ["uid", "lease"], unique=True, if_not_exists=True)
 
 
 def downgrade() -> None:
     op.drop_index("ilmek_threads_by_lease", "ilmek_threads", if_exists=True)
+    op.drop_column("ilmek_threads", "details")
     op.drop_table("ilmek_revisions")

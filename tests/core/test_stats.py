@@ -14,7 +14,7 @@ async def test_the_oldest_wait_is_that_of_the_thread_which_paused_first(checkpoi
 
 
 async def test_threads_are_counted_across_pages(checkpointer, monkeypatch):
-    monkeypatch.setattr("ilmek.storage.retention._BATCH", 4)
+    monkeypatch.setattr("ilmek.storage.upkeep.retention._BATCH", 4)
     for uid in range(9):
         row = ThreadRow(f"t{uid}", uid, "gh"[uid % 2], 1, "done", 1, None, None, None, None, 0, "", "", 10, 10)
         await checkpointer.write_transition(Transition(row))

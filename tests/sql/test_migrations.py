@@ -38,7 +38,8 @@ def table_names(url, schema=None):
 def definitions(url):
     """The database's own account of its columns and indexes, which sees collations and partial indexes too."""
     if url.startswith("sqlite"):
-        rows = query(url, "SELECT tbl_name, sql FROM sqlite_master")
+        stored = query(url, "SELECT tbl_name, sql FROM sqlite_master")
+        rows = [(table, *(sql or "").split()) for table, sql in stored]  # an added column is laid out differently
     else:
         rows = query(url, "SELECT tablename, indexdef FROM pg_indexes WHERE schemaname = 'public'")
         columns = "table_name, ordinal_position, column_name, data_type, is_nullable, collation_name, column_default"

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from ilmek.storage import JournalTails
+from ilmek.storage import JournalTails, ThreadRow
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.postgres import writes
 from ilmek_sql.renewals import Renewal
@@ -14,8 +14,8 @@ from tests.support.databases import query
 ROWS, PAGE = 5_000, 20
 SERIES = f"WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {ROWS}) INSERT INTO"
 FILL = [
-    f"{SERIES} ilmek_threads SELECT 't' || n, n, 'g', 1, 'sleeping', 1, NULL, {2**62} + n,"
-    " NULL, NULL, 0, '', '', n, n FROM s",
+    f"{SERIES} ilmek_threads ({', '.join(ThreadRow._fields)})"
+    f" SELECT 't' || n, n, 'g', 1, 'sleeping', 1, NULL, {2**62} + n, NULL, NULL, 0, '', '', n, n FROM s",
     f"{SERIES} ilmek_pauses SELECT 'a' || n, 't' || n, 'g', 'node', n, NULL, '' FROM s",
     f"{SERIES} ilmek_checkpoints SELECT 1, n, NULL, n, n, 1, n = 1, '', '', NULL, n FROM s",
     f"{SERIES} ilmek_journal SELECT 1, n, 1, '', '', '', '', n FROM s",

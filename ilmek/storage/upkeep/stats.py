@@ -11,8 +11,8 @@ from ilmek.storage.commits import retrying
 from ilmek.storage.extensions import Extension
 from ilmek.storage.listings import to_datetime
 from ilmek.storage.port import Port
-from ilmek.storage.retention import every_thread
 from ilmek.storage.status import FINISHED, Status, status_of
+from ilmek.storage.upkeep.retention import every_thread
 
 
 class ThreadCount(BaseModel):

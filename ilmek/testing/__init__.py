@@ -1,0 +1,17 @@
+"""The tests that any `Checkpointer` must pass."""
+
+from ilmek.testing.details import DetailsSuite
+from ilmek.testing.port import PortSuite
+
+__all__ = ["CheckpointerSuite"]
+
+
+class CheckpointerSuite(
+    PortSuite,
+    DetailsSuite,
+):
+    """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.
+
+    The tests are coroutines, so they need pytest-asyncio in auto mode or the like. The lease must be 10 s or more.
+    Those of an extension that the backend does not offer are skipped.
+    """
