@@ -132,7 +132,7 @@ class Checkpointer(Port):
         return await count_threads(self)
 
     async def cancel(self, thread_id: str | UUID) -> None:
-        """Stop the thread's run, wherever it is, and drop its unfinished superstep. A finished thread stays `done`."""
+        """Cut the thread's run off, wherever it is, and drop its unfinished superstep. A finished one stays `done`."""
         thread_id = checked_id(thread_id)
         while True:
             now, row, _, entries, _ = await read_state(self, thread_id)

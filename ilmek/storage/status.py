@@ -19,7 +19,7 @@ class Work(Enum):
     HANDED_OFF = auto()  # it was left for a worker
     SETTLED = auto()  # it went as far as it can: to its end, or to its waits
     FAILED = auto()
-    ABORTED = auto()  # its caller stopped it
+    ABORTED = auto()  # its caller cut it off
     CANCELLED = auto()  # it was dropped
 
 

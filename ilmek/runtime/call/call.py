@@ -81,13 +81,13 @@ class Call:
         if verdict is Verdict.NOTHING:
             self._start()
             return self._end(result_of(draft, self._run_id, now=draft.now() if draft.fork is None else None))
-        # A write that is cut short may still commit. So on cancellation, ask the task to stop and wait for it.
+        # A write that is cut short may still commit. So on cancellation, ask the task to abort and wait for it.
         task = asyncio.create_task(self._carry_out(draft, verdict))
         try:
             result = await asyncio.shield(task)
         except asyncio.CancelledError:
             self._cancelled = True
-            self._stop()
+            self._abort()
             await outlast(task)
             if not task.cancelled():
                 task.exception()  # marks it as seen; the cancellation is what the caller gets
@@ -108,9 +108,9 @@ class Call:
         if isinstance(request, Answer) and request.is_eager and draft.store is not None and draft.status == "running":
             await wait_for_fate(draft, draft.store, request.answered)
 
-    def _stop(self) -> None:
+    def _abort(self) -> None:
         if self._execution is not None:
-            self._execution.stop()
+            self._execution.abort()
 
     async def _carry_out(self, draft: Draft, verdict: Verdict) -> Result[Any] | None:
         runs = verdict is Verdict.RUN and not self._submit
@@ -122,9 +122,9 @@ class Call:
             waits = verdict is Verdict.STORE and draft.journal.pauses(draft.now())
             return self._end(result_of(draft, self._run_id, "interrupted" if waits else None, now=draft.now()))
         request = self._request
-        lease = Lease(draft, self._run_id, claimed, self._stop)
+        lease = Lease(draft, self._run_id, claimed, self._abort)
         run = RunScope(self._run_id, self._options, draft, lease, Writer(draft, lease), self._emitter, self._tracer)
-        run.stopping = self._cancelled
+        run.aborting = self._cancelled
         still_wanted.set(partial(_confirm, run))
         by_worker = isinstance(request, Recover) and request.max_crashes is not None
         if isinstance(request, Recover) and request.worker_slot is not None:
@@ -162,7 +162,7 @@ class Call:
 
 
 async def _confirm(run: RunScope) -> None:
-    """A sync function had to queue for an OS thread. Meanwhile the run may have lost its lease or been stopped."""
+    """A sync function had to queue for an OS thread. Meanwhile the run may have lost its lease or been aborted."""
     await run.lease.confirm(afresh=True)
-    if run.stopping:
+    if run.aborting:
         raise asyncio.CancelledError

@@ -23,27 +23,27 @@ from ilmek.storage.status import Work
 
 
 class Execution:
-    """Runs in an asyncio task of its own. `stop` cancels that task only while nodes run, never during a write.
+    """Runs in an asyncio task of its own. `abort` cancels that task only while nodes run, never during a write.
 
-    `answered` has the pauses that the call answered, by token. `if_stopped` is what becomes of the work after `stop`.
+    `answered` has the pauses that the call answered, by token. `if_aborted` is what becomes of the work after `abort`.
     """
 
-    def __init__(self, run: RunScope, answered: dict[str, Address], if_stopped: Work) -> None:
+    def __init__(self, run: RunScope, answered: dict[str, Address], if_aborted: Work) -> None:
         self._run = run
         self._draft = run.draft
         self._writer = run.writer
         self._answered = answered
         self._answered_in = run.draft.head.checkpoint.scope
         self.answers_lost = False
-        self._if_stopped = if_stopped
+        self._if_aborted = if_aborted
         self._acted_on: set[int] = set()  # the `seq` of each answer or timer that has already woken its task
         self._running_nodes: asyncio.Task[Any] | None = None
         self.result: Result[Any] | None = None
         self.failure: BaseException | None = None  # raised by the caller's task, since SystemExit here ends the loop
 
-    def stop(self) -> None:
-        if not self._run.stopping:
-            self._run.stopping = True
+    def abort(self) -> None:
+        if not self._run.aborting:
+            self._run.aborting = True
             # A task that finds the lease lost raises by itself. Its cancellation would arrive later, in the cleanup.
             if self._running_nodes is not None and self._running_nodes is not asyncio.current_task():
                 self._running_nodes.cancel()
@@ -81,7 +81,7 @@ class Execution:
             self._announce_superstep()
 
     async def _run_nodes(self, loop: SuperstepLoop) -> None:
-        if self._run.stopping:
+        if self._run.aborting:
             loop.halt = Halt()
             return
         waking = self._run.waking = Waking(self._draft.journal) if self._draft.journal.asked else None
@@ -90,7 +90,7 @@ class Execution:
         try:
             await loop.run()
         except asyncio.CancelledError:
-            self._run.stopping = True
+            self._run.aborting = True
             while task is not None and task.uncancel():
                 pass
         except GeneratorExit:
@@ -115,12 +115,12 @@ class Execution:
             run.lease.lose(error)
             raise
         self._announce_superstep()
-        if run.stopping:
+        if run.aborting:
             raise asyncio.CancelledError
         self._running_nodes = task
 
     async def _release(self, halt: Halt, failed_node: str | None) -> bool:
-        """Store where the tasks stopped, and end the lease. False means that answers came meanwhile: run again."""
+        """Store where the tasks halted, and end the lease. False means that answers came meanwhile: run again."""
         run, failure = self._run, self.failure
         has_checkpoint = self._stage_halt(halt)
         error = None
@@ -142,12 +142,12 @@ class Execution:
         return work is not Work.CLAIMED
 
     def _outcome(self) -> Work:
-        if isinstance(self.failure, IncompatibleSubgraphError) and self._if_stopped is Work.HANDED_OFF:
+        if isinstance(self.failure, IncompatibleSubgraphError) and self._if_aborted is Work.HANDED_OFF:
             return Work.HANDED_OFF  # to a worker whose code can load that subgraph
         if self.failure is not None:
             return Work.FAILED
-        if self._run.stopping:
-            return self._if_stopped
+        if self._run.aborting:
+            return self._if_aborted
         # Answers may have come meanwhile, or the pause that held an answered task back may have been withdrawn.
         draft = self._draft
         may_wake = draft.news or (self._run.waking is not None and len(draft.journal.asked) > len(draft.journal.open))

@@ -73,7 +73,7 @@ class Lanes:
                     self._listen(planned, halt)
                 if self._queue:
                     await asyncio.sleep(0)
-        except asyncio.CancelledError:  # the run is stopping, or has lost its lease
+        except asyncio.CancelledError:  # the run is aborting, or has lost its lease
             self._queue.clear()
             raise
         finally:

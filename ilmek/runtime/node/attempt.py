@@ -182,7 +182,7 @@ class Attempt:
         keys, name = self.keys, self.task.node.name
         self.context = self._error = None  # both lead back here, and a cycle would keep the whole run in memory
         if isinstance(error, asyncio.CancelledError):
-            if self.run.stopping:
+            if self.run.aborting:
                 raise error
             cancelled, error = error, None
             if halt is None and not keys.violation:
@@ -255,7 +255,7 @@ class Attempt:
     @property
     def is_live(self) -> bool:
         """Whether a cancellation that reaches an operation now can only be the node's own doing."""
-        return not (self.is_over or self.run.stopping or self.run.lease.error)
+        return not (self.is_over or self.run.aborting or self.run.lease.error)
 
     def emit(self, type: str, **fields: Any) -> None:
         """For a streamed run: an event of the node's own, with where in the node it was made."""
@@ -310,7 +310,7 @@ class Attempt:
         """The node has cancelled a wait by hand. It halts for it all the same, so what it does from here is void."""
         if not self.cancelled_wait:
             self.cancelled_wait = use.key
-            self.parking.stopped_at = self.run.draft.next_seq()
+            self.parking.halted_at = self.run.draft.next_seq()
             self.setbacks.drop_latest_give_ups()
         self.turns.stir()
 

@@ -25,7 +25,7 @@ class Parking:
         self.parked: dict[str, KeyUse] = {}
         self.races: list[OpenRace] = []
         self.works: set[Work] = set()
-        self.stopped_at: int | None = None  # the `seq` from which the node hears nothing, if that is before it halts
+        self.halted_at: int | None = None  # the `seq` from which the node hears nothing, if that is before it halts
 
     def is_racing(self) -> bool:
         return bool(self.races) or self._task.superstep.graph.is_racing()
@@ -55,7 +55,7 @@ class Parking:
         return any(use.index >= busy_from for use in reversed(self.parked.values()))
 
     def halt(self) -> Halt:
-        halt = Halt({self._task.path: self.stopped_at or self._task.run.draft.next_seq()})
+        halt = Halt({self._task.path: self.halted_at or self._task.run.draft.next_seq()})
         for use in self.parked.values():
             halt.absorb(use.halt or Halt())
         if self.is_racing():

@@ -54,7 +54,7 @@ class RunScope:
     emitter: Emitter | None
     tracer: "Tracer | None"
     waking: Waking | None = None  # a cache; `None` again once the superstep ends or a wait does
-    stopping: bool = False
+    aborting: bool = False
     dry: DryRun | None = None
     load: Load | None = None  # only a worker's run keeps one
     blamed: dict[int, Blame] = field(default_factory=dict)  # by the id of each exception that has left a node
@@ -134,9 +134,9 @@ class TaskScope:
 
 @dataclass(slots=True)
 class Halt:
-    """Tasks that stopped to wait, and their new waits. The root graph stores these when it releases the thread."""
+    """Tasks that halted to wait, and their new waits. The root graph stores these when it releases the thread."""
 
-    tasks: dict[str, int] = field(default_factory=dict)  # by path, the `seq` at which each stopped
+    tasks: dict[str, int] = field(default_factory=dict)  # by path, the `seq` at which each halted
     waits: dict[Address, tuple[str, Wait]] = field(default_factory=dict)  # with the entry's kind
     failed_attempts: dict[str, int] = field(default_factory=dict)  # of tasks that are under way with their `Retry`
     eager: bool = False  # one of its waits, new or stored, continues its task even while other work runs

@@ -81,7 +81,7 @@ class Writer:
 
     async def transition(self, work: Work, error: str | None = None) -> bool:
         """False means that answers came meanwhile. They are in the journal now, and the caller decides again."""
-        if self._lease.error is not None:  # the run is stopping for that, and must not store it as an abort
+        if self._lease.error is not None:  # the run is aborting for that, and must not store it as an abort
             raise self._lease.error
         lease = self._lease.token if work is Work.CLAIMED else None
         if await commit_draft(self._draft, work, lease=lease, error=error):
