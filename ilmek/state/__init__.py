@@ -14,7 +14,7 @@ from ilmek.state.edits.references import WORTH_REFERRING, has_references, with_r
 from ilmek.state.hints import parameter_annotation, peel
 from ilmek.state.markers import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Reduce, Remove, Update, Upsert
 from ilmek.state.readonly.frozen import plain_type
-from ilmek.state.refusal import PastLimit, WrongTypeError
+from ilmek.state.refusal import PastLimit, Refusal, WrongTypeError
 from ilmek.state.schema import Schema
 from ilmek.state.values import Values
 
@@ -30,6 +30,7 @@ __all__ = [
     "Overwrite",
     "PastLimit",
     "Reduce",
+    "Refusal",
     "Remove",
     "Salvaged",
     "Schema",

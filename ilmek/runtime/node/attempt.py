@@ -2,16 +2,15 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from ilmek.aio import Wakeup, in_thread
 from ilmek.arguments import MAX_KEY, checked_name
 from ilmek.errors import GraphError
-from ilmek.runtime.node.endings import blame, settle_journal
+from ilmek.runtime.node.endings import conclude
 from ilmek.runtime.node.halting import Parking
 from ilmek.runtime.node.replay.branches import Branches
 from ilmek.runtime.node.replay.deploys import Deploys
@@ -22,7 +21,7 @@ from ilmek.runtime.node.replay.setbacks import Setbacks
 from ilmek.runtime.node.replay.turns import Turns
 from ilmek.runtime.node.replay.wakeups import Wakeups
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
-from ilmek.runtime.scope.scopes import Halt, TaskScope
+from ilmek.runtime.scope.scopes import Halt, RunScope, TaskScope
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 
@@ -32,46 +31,56 @@ current_step: ContextVar["tuple[Attempt, KeyUse] | None"] = ContextVar("ilmek_st
 current_attempt: ContextVar["Attempt | None"] = ContextVar("ilmek_attempt", default=None)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Attempt:
-    def __init__(
-        self, task: TaskScope, arguments: Callable[["Attempt"], Sequence[object]], run_subgraph: RunSubgraph
-    ) -> None:
-        self.task = task
-        self.run = task.run
-        self.run_subgraph = run_subgraph
-        self.keys = Keys(task)
-        self.loop = asyncio.get_running_loop()
-        self.body: asyncio.Task[None] | None = None
-        self.in_flight: dict[int, asyncio.Task[Any] | None] = {}  # running steps and calls, by `KeyUse.index`
-        self.stragglers: list[asyncio.Task[Any]] = []  # sync functions that the node no longer awaits
-        self.expecting = 0  # replayed operations that wait for the node to cancel them, as it once did
-        self.unwinding = 0  # sagas that are running their undos
-        self.failed_sagas: tuple[Entry, ...] = ()  # those of earlier passes
-        self.has_ended = False  # the body has returned or raised
-        self.is_over = False  # the attempt is cancelling what is left; that is not recorded as a give-up
-        self.cancelled_wait: str | None = None  # a wait that the node cancelled by hand; it halts all the same
-        self.is_replay = task.path in task.run.draft.journal.tasks
-        self.arguments = arguments
-        self._value: object = None
-        self._error: BaseException | None = None
-        self._timed_out = False
-        self._refusals = 0
-        self._changed = Wakeup()
-        self._parking: Parking | None = None
-        self._wakeups: Wakeups | None = None
-        self.dry_pass: asyncio.Task[Deploys] | None = None
-        self.retracing = None if task.run.emitter is None else Retracing(task, self.keys)
-        self.context: Any = None
-        self.has_context = False
-        if task.node.takes_context:
-            self.allow_operations()
+    task: TaskScope
+    arguments: Callable[["Attempt"], Sequence[object]]
+    run_subgraph: RunSubgraph
+    body: asyncio.Task[None] | None = None
+    stragglers: tuple[asyncio.Task[Any], ...] = ()  # sync functions that the node no longer awaits
+    expecting: int = 0  # replayed operations that wait for the node to cancel them, as it once did
+    unwinding: int = 0  # sagas that are running their undos
+    failed_sagas: tuple[Entry, ...] = ()  # those of earlier passes
+    has_ended: bool = False  # the body has returned or raised
+    is_over: bool = False  # the attempt is cancelling what is left; that is not recorded as a give-up
+    cancelled_wait: str | None = None  # a wait that the node cancelled by hand; it halts all the same
+    dry_pass: asyncio.Task[Deploys] | None = None
+    context: Any = None
+    has_context: bool = False
+    _value: object = None
+    _error: BaseException | None = None
+    _timed_out: bool = False
+    _refusals: int = 0
+    _parking: Parking | None = None
+    _wakeups: Wakeups | None = None
+    _laggards: Laggards | None = None
+    _deploys: Deploys | None = None
+    run: RunScope = field(init=False)
+    keys: Keys = field(init=False)
+    loop: asyncio.AbstractEventLoop = field(init=False)
+    in_flight: dict[int, asyncio.Task[Any] | None] = field(init=False)  # running steps and calls, by `KeyUse.index`
+    is_replay: bool = field(init=False)
+    retracing: Retracing | None = field(init=False)
+    _changed: Wakeup = field(init=False)
+    # Set by `allow_operations`.
+    began: float = field(init=False)
+    setbacks: Setbacks = field(init=False)
+    turns: Turns = field(init=False)
+    branches: Branches = field(init=False)
+
+    def __post_init__(self) -> None:
+        task = self.task
+        run = self.run = task.run
+        self.keys, self.loop, self.in_flight, self._changed = Keys(task), asyncio.get_running_loop(), {}, Wakeup()
+        self.is_replay = task.path in run.draft.journal.tasks
+        self.retracing = None if run.emitter is None else Retracing(task, self.keys)
 
     def allow_operations(self) -> None:
         """Called for a node that takes a context, or else when it first asks for one."""
         if not self.has_context:
             self.has_context, self.began, task = True, self.loop.time(), self.task
             self.setbacks = Setbacks(task, self.keys)
-            self.turns = Turns(self.loop, self._changed, self.keys.uses)
+            self.turns = Turns(self.loop, self._changed, self.keys.uses, self.began)
             self.branches = Branches(self.loop)
             for entry in self.keys.entries.values() if self.is_replay else ():
                 if entry.kind == kinds.WOKE:
@@ -91,23 +100,15 @@ class Attempt:
         self._wakeups = self._wakeups or Wakeups(self.task, self.turns)
         return self._wakeups
 
-    @cached_property
+    @property
     def laggards(self) -> Laggards:
-        return Laggards(self.task, self.keys, self.turns.stir)
+        self._laggards = self._laggards or Laggards(self.task, self.keys, self.turns.stir)
+        return self._laggards
 
-    @cached_property
+    @property
     def deploys(self) -> Deploys:
-        return Deploys(self.task, self.keys)
-
-    @cached_property
-    def handler_steps(self) -> dict[str, list[str]]:
-        """For each forgotten failure, the steps that its handler completed."""
-        journal, path = self.run.draft.journal, self.task.path
-        steps: dict[str, list[str]] = {}
-        for key, entry in self.keys.entries.items():
-            if (failed := journal.exempt.get((path, key), {}).get("after")) and entry.kind in kinds.COMPLETED_KINDS:
-                steps.setdefault(failed, []).append(key)
-        return steps
+        self._deploys = self._deploys or Deploys(self.task, self.keys)
+        return self._deploys
 
     async def execute(self) -> object:
         """What the node returned, or a `Halt`. No step of it is in flight afterwards, however this ends."""
@@ -179,28 +180,11 @@ class Attempt:
         return False
 
     def _conclude(self, error: BaseException | None, halt: Halt | None) -> object:
-        keys, name = self.keys, self.task.node.name
         self.context = self._error = None  # both lead back here, and a cycle would keep the whole run in memory
-        if isinstance(error, asyncio.CancelledError):
-            if self.run.aborting:
-                raise error
-            cancelled, error = error, None
-            if halt is None and not keys.violation:
-                # Raised as it is, it would look like the caller's own cancellation.
-                error = RuntimeError(f'node "{name}" awaited something that was cancelled')
-                error.__cause__ = cancelled
-        if error is None and halt is not None and not keys.violation:
-            self.setbacks.record()
-            if self.cancelled_wait:
-                message = 'the node cancelled "%s" by hand, and halts for it all the same; race it with ctx.first'
-                self.run.log(logging.WARNING, message, self.cancelled_wait, node=name)
-            return halt
-        if keys.uses or keys.entries:
-            settle_journal(self.task, keys, self.setbacks if keys.uses else None, error, is_replay=self.is_replay)
-        if error := keys.violation or error:
-            blame(self.task, keys, error)
-            raise error
-        return self._value
+        if error is None and not (self.has_context or self.is_replay):
+            return self._value
+        setbacks = self.setbacks if self.has_context else None
+        return conclude(self.task, self.keys, setbacks, error, halt, self.is_replay, self.cancelled_wait) or self._value
 
     async def _wind_down(self, body: "asyncio.Task[None]") -> None:
         self.is_over = True
@@ -213,7 +197,7 @@ class Attempt:
             self._wakeups.close()
         if self.dry_pass is not None:
             self.dry_pass.cancel()
-            self.stragglers.append(self.dry_pass)
+            self.stragglers += (self.dry_pass,)
         while self.stragglers and (unfinished := [each for each in self.stragglers if not each.done()]):
             try:
                 await asyncio.wait(unfinished)
@@ -266,24 +250,26 @@ class Attempt:
 
     def caller(self, what: str, key: str) -> "asyncio.Task[Any]":
         """The asyncio task that is beginning `what`. Raises inside a step's function, and in sync code."""
-        name = self.task.node.name
         if (outer := current_step.get()) and outer[0].run is self.run:
             raise GraphError(
-                f'node "{name}" began {what}, "{key}", inside step "{outer[1].key}", whose function a replay skips; '
-                "move it out into the node"
+                f'node "{self.task.node.name}" began {what}, "{key}", inside step "{outer[1].key}", '
+                "whose function a replay skips; move it out into the node"
             )
         try:
             caller = asyncio.current_task()
         except RuntimeError:
             caller = None
         if caller is None or caller.get_loop() is not self.loop:
-            raise GraphError(f'node "{name}" began {what} from sync code; make the node `async def` and await it there')
+            raise GraphError(
+                f'node "{self.task.node.name}" began {what} from sync code; '
+                "make the node `async def` and await it there"
+            )
         return caller
 
     def use(self, key: str, expected: frozenset[str], what: str, *, shareable: bool = False) -> KeyUse:
-        key = checked_name(key, f"the key of {what}", MAX_KEY)
-        caller = self.caller(what, key)
-        use = self.keys.use(key, expected, what, caller, shareable)
+        if type(key) is not str or key not in self.keys.counts:  # else it has passed before
+            key = checked_name(key, f"the key of {what}", MAX_KEY)
+        use = self.keys.use(key, expected, what, self.caller(what, key), shareable)
         if self.in_flight or self.turns.is_moving or not self.turns.is_empty:
             self.keep_place(use.key, is_new=use.entry is None)
         return use

@@ -16,7 +16,7 @@ from ilmek.runtime.node.attempt import Attempt, current_attempt
 from ilmek.runtime.node.operations.calls import SubgraphCall
 from ilmek.runtime.node.operations.races import Race, first_of
 from ilmek.runtime.node.operations.sagas import Saga
-from ilmek.runtime.node.operations.steps import Step, StepOptions, uuid_of
+from ilmek.runtime.node.operations.steps import Step, uuid_of
 from ilmek.runtime.node.operations.waits import Asking, Pause, Question, Sleep
 from ilmek.runtime.node.working import working
 from ilmek.state import codec_for, shown_json
@@ -136,7 +136,7 @@ class Context(Generic[Deps]):
         `timeout` bounds each attempt, and `retry` tries this step alone again.
         """
         seconds = None if timeout is None else checked_seconds(timeout, "a step's timeout")
-        return Step(self._attempt, key, fn, args, StepOptions(returns, seconds, retry)).awaitable()
+        return Step(self._attempt, key, fn, args, returns, seconds, retry).awaitable()
 
     @overload
     def interrupt(

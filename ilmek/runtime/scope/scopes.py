@@ -98,13 +98,15 @@ class GraphScope(NamedTuple):
         return f"{self.path}/{head.checkpoint.scope}/" if self.path else ""
 
 
-class KnownFunction(NamedTuple):
+@dataclass(slots=True)
+class KnownFunction:
     """What was worked out about a step's function, for a loop or a fan-out that calls it again."""
 
     fn: object
     returns: object
     codec: Codec
     is_async: bool
+    name: str  # as its calls are digested
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from ilmek.errors import SerializationError
+from ilmek.errors import IlmekError, SerializationError
 from ilmek.state.codec.compare import field_annotations
 from ilmek.state.codec.declared import Codec
 from ilmek.state.codec.limits import MAX_BYTES, check_limits
@@ -40,7 +40,7 @@ class Salvaged(NamedTuple):
             raise type(error)(f"{error}. {advice}") from error.__cause__
 
 
-def salvage(codec: Codec, result: object, refusal: SerializationError) -> Salvaged | None:
+def salvage(codec: Codec, result: object, refusal: IlmekError) -> Salvaged | None:
     """What to record of a result that `codec.encode` refused; `None` if it has no JSON form at all.
 
     Where the declared type would read that JSON, but as something else, a remark keeps it from doing so.

@@ -83,10 +83,25 @@ class Shape:
 
     def _round_trip(self, value: object, text: bytes, annotations: list[Any]) -> tuple[bytes, Any, bool]:
         """The best JSON, what it reads as, and whether that is the very same and not only an allowed change."""
-        readings: list[tuple[bytes, Any]] = []
+        try:
+            decoded, failure = self._load(text), None
+        except Exception as error:
+            decoded, failure = UNREAD, error
+        else:
+            if same(value, decoded, True):
+                return text, decoded, True
+        return self._mended(value, text, decoded, failure, annotations)
+
+    def _mended(
+        self, value: object, text: bytes, decoded: Any, failure: Exception | None, annotations: list[Any]
+    ) -> tuple[bytes, Any, bool]:
+        """The rest of `_round_trip`, for a value whose own JSON did not give it back."""
+        readings = [] if failure is not None else [(text, decoded)]
         dumped = text
         misread: set[int] = set()
-        for passes_left in range(_PASSES, -1, -1):
+        for number in range(_PASSES):
+            if text == (text := self._amended(value, decoded, text, failure, number == 0, misread)):
+                break
             try:
                 decoded, failure = self._load(text), None
             except Exception as error:
@@ -95,10 +110,6 @@ class Shape:
                 if same(value, decoded, widening=True):
                     return text, decoded, True
                 readings.append((text, decoded))
-            if not passes_left:
-                break
-            if text == (text := self._amended(value, decoded, text, failure, passes_left == _PASSES, misread)):
-                break
         if not readings:
             assert failure is not None
             raise self._unreadable(value, failure)

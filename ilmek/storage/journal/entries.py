@@ -1,7 +1,7 @@
 """An entry with its details, and how both fit in the port's row.
 
 A row has no field to spare. So an entry with details is stored with `+` after its kind, and `[details,\\nvalue]` as its
-value. Readers ignore details that they do not know.
+value. Details that are only `call`, as most are, are stored as that text. Readers ignore details that they do not know.
 """
 
 import sys
@@ -62,13 +62,16 @@ class Entry(NamedTuple):
             raise WrittenByNewerCode(f'a journal entry of kind "{row.kind[:40]}"')
         if kind != row.kind:
             first, value = value[:-1].split("\n", 1)
-            details = cast(Details, {**from_json(first[1:-1])})
+            stored = from_json(first[1:-1])
+            details = {"call": stored} if type(stored) is str else cast(Details, {**stored})
         return cls(row.scope, row.seq, row.task, row.key, kind, value, row.at, details)
 
     def row(self) -> EntryRow:
         scope, seq, task, key, kind, value, at, details = self
+        if len(details) == 1 and "call" in details:  # digests need no escaping
+            kind, value = kind + "+", f'["{details["call"]}",\n{value}]'
         # The first release would read the codec's remarks as data, so `+` makes it refuse the entry. A wait has none.
-        if details or (has_remarks(value) and kind not in _WAIT_KINDS):
+        elif details or (has_remarks(value) and kind not in _WAIT_KINDS):
             kind, value = f"{kind}+", f"[{to_json(details).decode()},\n{value}]"
         return EntryRow(scope, seq, task, key, kind, value, at)
 

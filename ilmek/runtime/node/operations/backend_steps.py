@@ -6,7 +6,7 @@ from typing import Any
 
 from ilmek.errors import LeaseLostError, StorageError
 from ilmek.runtime.node.attempt import Attempt, current_step
-from ilmek.runtime.node.operations.steps import Step, StepOptions
+from ilmek.runtime.node.operations.steps import Step
 from ilmek.storage.commits import retrying
 from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.rows import EntryRow
@@ -51,7 +51,7 @@ class BackendStep(Step):
         returns: object,
         commit: CommitStep,
     ) -> None:
-        super().__init__(attempt, key, fn, args, StepOptions(returns))
+        super().__init__(attempt, key, fn, args, returns)
         self._commit = commit
 
     async def _attempt_once(self) -> Any:

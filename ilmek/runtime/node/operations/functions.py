@@ -10,6 +10,8 @@ from ilmek.aio import in_thread
 from ilmek.runtime.node.attempt import current_step
 from ilmek.runtime.node.operations.operation import Operation
 
+_NEVER_AWAITABLE = frozenset({type(None), bool, int, float, str, list, dict})  # asking `inspect` takes far longer
+
 
 async def call_function(
     step: Operation,
@@ -28,7 +30,7 @@ async def call_function(
         else:
             result = await _in_thread(step, fn, args, timeout, late)
         if deadline is None:
-            while inspect.isawaitable(result):
+            while type(result) not in _NEVER_AWAITABLE and inspect.isawaitable(result):
                 result = await result
             return result
         try:
@@ -59,7 +61,7 @@ async def _in_thread(
         await asyncio.wait([job], timeout=timeout)
     except asyncio.CancelledError as cancellation:
         job.cancel()
-        step.attempt.stragglers.append(job)
+        step.attempt.stragglers += (job,)
         if job.done() and not job.cancelled() and job.result()[1] is None:
             with contextlib.suppress(Exception):  # the node gets the cancellation instead
                 _hand_over(job.result()[0], late)
@@ -68,7 +70,7 @@ async def _in_thread(
     if not job.done():
         has_timed_out = True
         job.cancel()
-        step.attempt.stragglers.append(job)
+        step.attempt.stragglers += (job,)
         raise _timed_out(step, timeout)
     result, error = job.result()
     if error is not None:

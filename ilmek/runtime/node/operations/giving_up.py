@@ -74,7 +74,7 @@ class Abandonable(Ordered):
             self._cancelled_at = self.use.setback.details["cancelled"] = self.use.setback.rank
             self.attempt.turns.drop(self._turn)
         await outlast(job)
-        self.use.setback = None  # so that `_outcome` notes the give-up again, ranked at the function's end
+        self.use.setback = None  # so that `_live` notes the give-up again, ranked at the function's end
 
     def _give_up_setback(self, cancellation: asyncio.CancelledError, rank: int) -> Setback:
         kind = kinds.ABANDONED if self.has_effect else kinds.WITHDRAWN

@@ -6,7 +6,6 @@ performed, or it is parked until its outcome comes from outside. The node then g
 """
 
 import asyncio
-import logging
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
@@ -41,15 +40,16 @@ class Operation(Abandonable, ABC):
     def __init__(self, attempt: Attempt, key: str) -> None:
         self.attempt = attempt
         self.use = attempt.use(key, self.entry_kinds, self.what, shareable=self.is_undo)
-        block = current_block.get()
-        self._blocks = list(block.with_outer()) if block and block.attempt is attempt and not self.is_undo else ()
-        for each in self._blocks:
-            each.first = each.first or self.use.key
+        self._blocks, self._turn, self._is_alone = (), None, False
+        if (block := current_block.get()) and block.attempt is attempt and not self.is_undo:
+            self._blocks = list(block.with_outer())
+            for each in self._blocks:
+                each.first = each.first or self.use.key
         if attempt.failed_sagas:
             self._check_still_in_saga()
 
     def awaitable(self) -> Coroutine[Any, Any, Any]:
-        coroutine = self.use.unawaited = self._live()
+        coroutine = self.use.unawaited = self._live() if self.attempt.run.tracer is None else self._traced()
         return coroutine
 
     def find_asker(self) -> Asker:
@@ -98,55 +98,56 @@ class Operation(Abandonable, ABC):
         if problem := found.judge_step(suspect):
             raise attempt.keys.violate(problem, self.use)
 
+    async def _traced(self) -> Any:
+        with self.span() if self._may_begin() and not self.attempt.cancelled_wait else NO_SPAN:
+            return await self._live()
+
+    def _may_begin(self) -> bool:
+        attempt = self.attempt
+        return attempt.is_live and not attempt.keys.violation and (not attempt.has_ended or self.is_undo)
+
     async def _live(self) -> Any:
         attempt, use = self.attempt, self.use
         use.unawaited, use.is_dormant = None, False
-        has_ended = attempt.has_ended and not self.is_undo
-        if has_ended or attempt.keys.violation or not attempt.is_live:
+        if not self._may_begin():
             await attempt.refuse()
         if attempt.cancelled_wait:
             await self._stand_still()
         self._enter()
         try:
-            if attempt.run.tracer is None:
-                return self.accept(await self._outcome())
-            with self.span():
-                return self.accept(await self._outcome())
+            try:
+                recorded = self._recorded()
+                if self._blocks and recorded is None:
+                    await self._check_sagas()
+                while True:
+                    if recorded is not None:
+                        outcome = await self._replay(recorded)
+                    else:
+                        outcome = await (self._perform_effect() if self.has_effect else self.perform())
+                    if type(outcome) is not Waiting:
+                        return self.accept(outcome)
+                    await self._park(outcome.halt)
+                    recorded = self._recorded()
+            except asyncio.CancelledError as cancellation:
+                if use.setback is None and self._give_up(cancellation):
+                    await self._wait_turn(insist=True)
+                raise
         except BaseException as error:
             use.raised = None if attempt.is_over else error
             raise
         finally:
             self._leave()
             if attempt.retracing is not None and attempt.retracing.is_repeat:
-                entry = attempt.keys.entries.get(self.use.key)
+                entry = attempt.keys.entries.get(use.key)
                 attempt.retracing.hand_over(self.last_entry(entry).rank[0] if entry and self._ends(entry) else LAST)
 
-    async def _outcome(self) -> Any:
-        entry = self._entry()
-        try:
-            if self._blocks and (entry is None or not self._ends(entry)):
-                await self._check_sagas()
-            while True:
-                if entry is not None and self._ends(entry):
-                    outcome = await self._replay(entry)
-                else:
-                    outcome = await (self._perform_effect() if self.has_effect else self.perform())
-                if type(outcome) is not Waiting:
-                    return outcome
-                await self._park(outcome.halt)
-                entry = self._entry()
-        except asyncio.CancelledError as cancellation:
-            if self.use.setback is None and self._give_up(cancellation):
-                await self._wait_turn(insist=True)
-            raise
-
-    def _entry(self) -> Entry | None:
-        """Look the entry up again, since an answer may have come after the operation was made."""
+    def _recorded(self) -> Entry | None:
+        """The entry that holds the outcome. It is looked up again, since an answer may have come meanwhile."""
         entry = self.attempt.keys.entries.get(self.use.key)
         if entry is not None and (entry.kind not in self.entry_kinds or entry.details.get("dropped")):
             entry = None
         self.use.entry = entry
-        return entry
+        return entry if entry is not None and self._ends(entry) else None
 
     def _ends(self, entry: Entry) -> bool:
         return entry.kind == kinds.FAILURE or entry.kind in kinds.GIVEN_UP_KINDS or self.is_finished(entry)
@@ -172,21 +173,29 @@ class Operation(Abandonable, ABC):
     # Performing
 
     async def _perform_effect(self) -> Any:
-        attempt, use = self.attempt, self.use
+        attempt, use, run = self.attempt, self.use, self.attempt.run
         attempt.in_flight[use.index] = self._runner
         failure = None
         try:
             if not self._is_alone:
                 await attempt.turns.settle()
-            stand_in = await self.check_fresh() if attempt.is_replay or attempt.run.dry else None
+            stand_in = await self.check_fresh() if attempt.is_replay or run.dry else None
             if stand_in is None:
-                await self._prepare_effect()
+                if attempt.keys.violation:
+                    await attempt.refuse()
+                # Committed first: after a crash in a fallback, what it stood in for must not be tried again.
+                if attempt.setbacks.added > attempt.setbacks.stored or run.draft.news:
+                    await attempt.setbacks.commit()
+                if run.draft.journal.exempt:
+                    attempt.setbacks.warn_of_handler(use.key)
+                if not run.lease.is_sure:
+                    await run.lease.confirm()
                 outcome = await self.perform()
         except Exception as error:
             if error is attempt.keys.violation:
                 raise
-            failure, rank = error, attempt.run.draft.next_seq()
-            details = Details() if self._is_alone else Details(failed_at=attempt.run.draft.now())
+            failure, rank = error, run.draft.next_seq()
+            details = Details() if self._is_alone else Details(failed_at=run.draft.now())
             self.finish(rank)
         finally:
             attempt.end_effect(use)
@@ -196,33 +205,12 @@ class Operation(Abandonable, ABC):
             raise failure
         if stand_in is not None:
             return await self._replay(stand_in) if isinstance(stand_in, Entry) else stand_in
-        if self._turn is not None and not self._skips_turn(self._turn):
-            await self._wait_turn()
+        if self._turn is not None:
+            if self._is_alone and attempt.branches.are_done() and attempt.turns.skip_if_alone(self._turn):
+                self._turn = None
+            else:
+                await self._wait_turn()
         return outcome
-
-    async def _prepare_effect(self) -> None:
-        attempt, run = self.attempt, self.attempt.run
-        if attempt.keys.violation:
-            await attempt.refuse()
-        # Committed first: after a crash in a fallback, what it stood in for must not be tried again.
-        attempt.setbacks.record()
-        if attempt.setbacks.staged > attempt.setbacks.stored or run.draft.news:
-            staged = attempt.setbacks.staged
-            await run.writer.flush()
-            attempt.setbacks.stored = staged
-        if run.draft.journal.exempt:
-            self._warn_of_handlers()
-        if not run.lease.is_sure:
-            await run.lease.confirm()
-
-    def _warn_of_handlers(self) -> None:
-        task, key = self.attempt.task, self.use.key
-        if done := self.attempt.handler_steps.pop(key, None):
-            message = (
-                'trying "%s" again, although the handler of its failure completed "%s"; '
-                "if that undid earlier steps, use ctx.saga, which never goes forward after an undo"
-            )
-            task.run.log(logging.WARNING, message, key, done[0], node=task.node.name)
 
     # Waiting
 

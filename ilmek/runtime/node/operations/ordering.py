@@ -20,8 +20,8 @@ class Ordered:
     _runner: "asyncio.Task[Any]"  # the asyncio task that awaits it
     _race: OpenRace | None = None  # the innermost race that it is a branch of
     _began: int | None = None  # by the database's time, if the node had other work under way
-    _turn: Turn | None = None
-    _is_alone = False  # the node has nothing else under way
+    _turn: Turn | None
+    _is_alone: bool  # the node has nothing else under way
 
     def finish(self, seq: int) -> None:
         """Take this operation's place in the order of outcomes."""
@@ -36,9 +36,7 @@ class Ordered:
             attempt.branches.add(task)
             self._race = current_race.get()
         else:
-            started = attempt.branches.has_started_others()
-            may_be_alone = started is False or (started is None and self.use.entry is None)
-            self._is_alone = may_be_alone and attempt.branches.are_done() and attempt.turns.is_empty
+            self._is_alone = attempt.branches.is_alone(if_unknown=self.use.entry is None) and attempt.turns.is_empty
         if self._is_alone:
             attempt.turns.settled_uses = self.use.index + 1
         else:
@@ -63,11 +61,6 @@ class Ordered:
         if self._turn is not None:
             self.attempt.turns.drop(self._turn)
         self._turn = self.attempt.turns.take(rank, at)
-
-    def _skips_turn(self, turn: Turn) -> bool:
-        if self._is_alone and self.attempt.branches.are_done() and self.attempt.turns.skip_if_alone(turn):
-            self._turn = None
-        return self._turn is None
 
     async def _wait_turn(self, *, insist: bool = False) -> None:
         """Wait until this operation's outcome is the next for the node.

@@ -25,7 +25,7 @@ from ilmek.runtime.node.blocks import Block, current_block
 from ilmek.runtime.node.failures.records import dump_failure, load_failure
 from ilmek.runtime.node.operations.giving_up import expect_cancellation, wait_on
 from ilmek.runtime.node.operations.ordering import cancel_again
-from ilmek.runtime.node.operations.steps import Step, StepOptions
+from ilmek.runtime.node.operations.steps import Step
 from ilmek.runtime.node.replay.keys import KeyUse
 from ilmek.runtime.scope.scopes import Blame
 from ilmek.storage.journal import kinds
@@ -76,7 +76,7 @@ class Saga:
             if isinstance(fn, Coroutine):
                 fn.close()
             raise GraphError(f'undo "{key}" is outside its saga; register it inside `async with ctx.saga() as saga`')
-        undo = Undo(self._attempt, key, fn, args, StepOptions(returns=Any, retry=retry))
+        undo = Undo(self._attempt, key, fn, args, returns=Any, retry=retry)
         undo.use.is_dormant = True
         self._undos.append(undo)
         return cast(None, _Registered())

@@ -6,7 +6,7 @@ import itertools
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 from ilmek.errors import GraphError, LimitError, SerializationError
 from ilmek.graphs.control import Retry
@@ -15,10 +15,10 @@ from ilmek.runtime.node.failures.summaries import carried_by
 from ilmek.runtime.node.operations.functions import call_function
 from ilmek.runtime.node.operations.operation import Operation, Waiting
 from ilmek.runtime.node.operations.retries import with_retries
-from ilmek.runtime.node.replay.arguments import digest_call
+from ilmek.runtime.node.replay.arguments import Digests, digest_call, name_of
 from ilmek.runtime.scope.scopes import Halt, KnownFunction
 from ilmek.runtime.scope.tracing import NO_SPAN, span
-from ilmek.state import Salvaged, result_codec, salvage
+from ilmek.state import Refusal, Salvaged, result_codec, salvage
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import LAST, Entry
 
@@ -43,47 +43,51 @@ def uuid_of(attempt: Attempt, key: str) -> str:
     return str(uuid.UUID(bytes=digest[:16], version=4))
 
 
-class StepOptions(NamedTuple):
-    returns: object = None
-    timeout: float | None = None
-    retry: Retry | None = None
-
-
 class Step(Operation):
     what, entry_kinds, has_effect = "a step", kinds.STEP_KINDS, True
     rolls_back = False  # whether the effect is rolled back if its result cannot be stored, as in a transaction
     written_as = "ctx.step"
 
     def __init__(
-        self, attempt: Attempt, key: str, fn: Callable[..., Any], args: Sequence[Any], options: StepOptions
+        self,
+        attempt: Attempt,
+        key: str,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        returns: object = None,
+        timeout: float | None = None,
+        retry: Retry | None = None,
     ) -> None:
-        node = attempt.task.node.name
-        if not callable(fn):
-            if isinstance(fn, Coroutine):
-                fn.close()
-            raise GraphError(
-                f'{self.what} in node "{node}" was given a {type(fn).__name__}, not a function; '
-                f"write {self.written_as}(key, fn, arg), not {self.written_as}(key, fn(arg))"
-            )
-        if options.retry is not None and not isinstance(options.retry, Retry):
-            raise GraphError(f'{self.what} in node "{node}" has retry={options.retry!r}; pass Retry(attempts=...)')
-        superstep = attempt.task.superstep
-        known = superstep.last_function
-        if known is None or known.fn is not fn or known.returns is not options.returns:
-            codec = result_codec(fn, options.returns, f'the result of step "{key}"')
-            known = superstep.last_function = KnownFunction(fn, options.returns, codec, inspect.iscoroutinefunction(fn))
-        self._codec, self._is_async = known.codec, known.is_async
+        known = attempt.task.superstep.last_function
+        if known is None or known.fn is not fn or known.returns is not returns:
+            known = attempt.task.superstep.last_function = self._look_into(attempt, key, fn, returns)
+        if retry is not None and not isinstance(retry, Retry):
+            node = attempt.task.node.name
+            raise GraphError(f'{self.what} in node "{node}" has retry={retry!r}; pass Retry(attempts=...)')
         super().__init__(attempt, key)
-        self._fn, self._args, self._timeout, self._retry = fn, args, options.timeout, options.retry
+        self._fn, self._args = fn, args
+        self._timeout, self._retry = timeout, retry
+        self._codec, self._is_async = known.codec, known.is_async
         self._asker = self.find_asker()
         use = self.use
-        use.step = f"{digest_call(fn, args)}.{self._asker.digest}"
+        use.step = f"{digest_call(fn, args, known.name)}.{self._asker.digest}"
         if use.entry is not None:
             self._leave_handlers_record()
             if use.entry is not None:
                 attempt.deploys.note_recorded(use, use.entry)
         if attempt.run.dry is not None:
             attempt.run.dry.codecs[attempt.task.path, use.key] = self._codec
+
+    def _look_into(self, attempt: Attempt, key: str, fn: Callable[..., Any], returns: object) -> KnownFunction:
+        if not callable(fn):
+            if isinstance(fn, Coroutine):
+                fn.close()
+            raise GraphError(
+                f'{self.what} in node "{attempt.task.node.name}" was given a {type(fn).__name__}, not a function; '
+                f"write {self.written_as}(key, fn, arg), not {self.written_as}(key, fn(arg))"
+            )
+        codec = result_codec(fn, returns, f'the result of step "{key}"')
+        return KnownFunction(fn, returns, codec, inspect.iscoroutinefunction(fn), name_of(fn))
 
     @property
     def _where(self) -> str:
@@ -104,7 +108,7 @@ class Step(Operation):
             in_handler = (
                 failed is not None and use.handling is not None and id(failed.raised) in carried_by(use.handling)
             )
-            if in_handler or use.entry.details.get("call", use.step).partition(".")[0] == use.step.partition(".")[0]:
+            if in_handler or Digests.load(use.entry.details.get("call", use.step)).call == Digests.load(use.step).call:
                 return
             keys.rename(use, f"{key}.{generation}")
 
@@ -162,7 +166,8 @@ class Step(Operation):
         calling = call_function(self, self._fn, self._is_async, self._args, self._timeout, self._record_late)
         result = await (calling if load is None else load.counted("steps", calling))
         kind, text, value = self._encode_effect(result)
-        self.finish(attempt.run.draft.record(attempt.task.path, self.use.key, kind, text, {"call": self.use.step}).seq)
+        entry = attempt.run.draft.record(attempt.task.path, self.use.key, kind, text, {"call": self.use.step})
+        self.finish(entry.seq)
         await attempt.run.writer.flush()
         return value
 
@@ -172,11 +177,14 @@ class Step(Operation):
     def encode(self, result: object) -> tuple[str, str, Any]:
         """The kind of the entry, its JSON, and the value as it reads back."""
         try:
-            return kinds.STEP, *self._codec.encode(result, self._where)
-        except SerializationError as error:
-            if (self.rolls_back and self._codec.typed) or (salvaged := salvage(self._codec, result, error)) is None:
-                raise
+            text, value = self._codec.shape.encode(result)
+        except Refusal as refusal:
+            error = refusal.error(self._where)
+            may_salvage = isinstance(error, SerializationError) and not (self.rolls_back and self._codec.typed)
+            if not may_salvage or (salvaged := salvage(self._codec, result, error)) is None:
+                raise error from refusal.__cause__
             return kinds.UNTYPED, salvaged.text, salvaged
+        return kinds.STEP, text.decode(), value
 
     def _encode_effect(self, result: object) -> tuple[str, str, Any]:
         try:

@@ -14,7 +14,7 @@ from enum import Enum
 from hashlib import blake2b
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -28,22 +28,42 @@ _DEEPEST = 12
 _AS_TEXT = (Decimal, UUID, PurePath, datetime.date, datetime.time, datetime.timedelta)
 
 
-def digest_call(fn: Callable[..., Any], args: Sequence[object]) -> str:
-    """It begins with `~` for a lambda, which has no name to be known by."""
+class Digests(NamedTuple):
+    """The two parts of `Details.call`, which is stored with a dot between them."""
+
+    call: str  # from `digest_call`
+    code: str  # `Asker.digest`
+
+    @classmethod
+    def load(cls, text: str) -> "Digests":
+        call, _, code = text.partition(".")
+        return cls(call, code)
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """Without its module, so that moving a function is not renaming it. A lambda has `~` and a digest of its code."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = str(getattr(fn, "__qualname__", None) or type(fn).__qualname__).rpartition("<locals>.")[2]
+    if name != "<lambda>":
+        return name
+    return "~" + (code_digest(fn.__code__).portable if hasattr(fn, "__code__") else name)
+
+
+def digest_call(fn: Callable[..., Any], args: Sequence[object], name: str | None = None) -> str:
+    """It begins with `~` for a lambda, which has no name to be known by. `name` is `name_of(fn)`, if at hand."""
+    name = name or name_of(fn)
     while isinstance(fn, functools.partial):
         args = (*fn.args, *args, *sorted(fn.keywords.items(), key=lambda item: item[0]))
         fn = fn.func
-    # Without its module, so that moving a function is not renaming it.
-    name = str(getattr(fn, "__qualname__", None) or type(fn).__qualname__).rpartition("<locals>.")[2]
-    is_lambda = name == "<lambda>"
-    parts = [code_digest(fn.__code__).portable if is_lambda and hasattr(fn, "__code__") else name]
+    parts = [name.removeprefix("~")]
     try:
         for argument in args:
             _describe(argument, parts, 0)
     except Exception:  # as when another thread changes a dict meanwhile; a digest must never fail its step
         del parts[1:]
     digest = blake2b("\0".join(parts).encode("utf-8", "replace"), digest_size=7).hexdigest()
-    return "~" + digest if is_lambda else digest
+    return "~" + digest if name[:1] == "~" else digest
 
 
 def _describe(value: Any, parts: list[str], depth: int) -> None:

@@ -27,13 +27,17 @@ class Branches:
         self._tasks.append(task)
         self.has_any = True
 
-    def has_started_others(self) -> bool | None:
-        """Whether the node's own task has scheduled anything since `mark`; `None` if the loop does not say."""
+    def is_alone(self, *, if_unknown: bool) -> bool:
+        """Whether the node's own task has scheduled nothing since `mark`, and its other tasks are done.
+
+        `if_unknown` stands for the first of these on a loop that does not say.
+        """
         now = last_scheduled(self._loop)
-        if now is None or (now is self._scheduled and now is not UNKNOWN):
-            return False
-        self.has_any = True
-        return None if now is UNKNOWN else True
+        if now is not None and (now is not self._scheduled or now is UNKNOWN):
+            self.has_any = True
+            if now is not UNKNOWN or not if_unknown:
+                return False
+        return not self._tasks or self.are_done()
 
     def are_done(self) -> bool:
         tasks = self._tasks

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import pairwise
+from itertools import islice, pairwise
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -57,13 +58,15 @@ _askers: dict[tuple[int, ...], tuple[Asker, list[CodeType]]] = {}
 def find_asker(frame: FrameType, root: FrameType | None, node: Callable[..., Any] | None) -> Asker:
     """`root` is the outermost frame of the asyncio task. `node` is given if that task is not the node's own."""
     outer = None if node is None else _code_of(node)
-    frames, ids = [frame], [id(outer), id(frame.f_code), frame.f_lasti]
-    while frame is not root and frame.f_back is not None:
-        frames.append(frame := frame.f_back)
-        ids += (id(frame.f_code), frame.f_lasti)
-    if (found := _askers.get(key := tuple(ids))) is None:
+    key: tuple[int, ...] = (id(outer), id(frame.f_code), frame.f_lasti)
+    caller = frame
+    while caller is not root and caller.f_back is not None:
+        caller = caller.f_back
+        key += (id(caller.f_code), caller.f_lasti)
+    if (found := _askers.get(key)) is None:
         if len(_askers) >= _MOST_CACHED:
             _askers.clear()
+        frames = [each for each, _ in islice(walk_stack(frame), len(key) // 2)]
         found = _askers[key] = _asker(frames, outer), [*(each.f_code for each in frames), *filter(None, [outer])]
     return found[0]
 

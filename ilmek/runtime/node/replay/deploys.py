@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ilmek.runtime.node.replay.arguments import Digests
 from ilmek.runtime.node.replay.code import Asker
 from ilmek.runtime.node.replay.helpers import helpers_of
 from ilmek.runtime.node.replay.keys import Keys, KeyUse
@@ -67,27 +68,27 @@ class Deploys:
         return self.has_returned and not self.guesses
 
     def note_recorded(self, use: KeyUse, entry: Entry) -> None:
-        if "call" in entry.details and _call(entry) != use.step.partition(".")[0]:
+        if entry.details.get("call", use.step) != use.step and _digests(entry).call != Digests.load(use.step).call:
             self._warn(
                 'step "%s" was recorded with another function or other arguments, and gives that record', use.key
             )
 
     def suspect(self, use: KeyUse, asker: Asker) -> Suspect | None:
-        call = use.digests.partition(".")[0]
+        call = Digests.load(use.digests).call
         if not self._task.run.options.strict or call.startswith("~"):
             return None
         if self._by_call is None:
             self._by_call = {}
             for entry in self._keys.entries.values():
                 if "call" in entry.details and not self._keys.is_exempt(entry.key):
-                    self._by_call.setdefault(_call(entry), []).append(entry)
+                    self._by_call.setdefault(_digests(entry).call, []).append(entry)
         if twins := self._by_call.get(call):
             twins[:] = [entry for entry in twins if not self._is_claimed(entry)]
         return Suspect(use.key, twins[:], asker, not use.step) if twins else None
 
     def _is_claimed(self, entry: Entry) -> bool:
         use = self._keys.asked.get(entry.key)
-        return use is not None and use.digests.partition(".")[0] == _call(entry)
+        return use is not None and Digests.load(use.digests).call == _digests(entry).call
 
     def needs_dry_pass(self, suspect: Suspect) -> bool:
         """False if this attempt has used each twin's key, and can tell by itself that the step has not moved."""
@@ -99,7 +100,7 @@ class Deploys:
         def is_by_chance(twin: Entry) -> bool:
             here, there = self._keys.asked.get(twin.key), dry._keys.asked.get(twin.key)
             varies = here is not None and there is not None and here.digests != there.digests
-            return varies and suspect.asker.is_same_code(twin.details["call"].partition(".")[2])
+            return varies and suspect.asker.is_same_code(_digests(twin).code)
 
         return suspect._replace(twins=[twin for twin in suspect.twins if not is_by_chance(twin)])
 
@@ -116,7 +117,7 @@ class Deploys:
         return None
 
     def _has_moved(self, suspect: Suspect, twin: Entry) -> bool:
-        stored = twin.details["call"].partition(".")[2]
+        stored = _digests(twin).code
         is_unchanged = suspect.asker.is_same_code(stored)
         if twin.key in self._keys.asked:  # by another call; under unchanged code, arguments may match by chance
             return not is_unchanged or suspect.asker.is_same_place(stored)
@@ -186,5 +187,5 @@ class Deploys:
         self._task.run.log(logging.WARNING, message, key, node=self._task.node.name)
 
 
-def _call(entry: Entry) -> str:
-    return entry.details["call"].partition(".")[0]
+def _digests(entry: Entry) -> Digests:
+    return Digests.load(entry.details["call"])

@@ -65,12 +65,12 @@ def never_awaited(task: TaskScope, use: KeyUse) -> GraphError:
 
 
 class Keys:
-    __slots__ = ("_counts", "_journal", "_task", "_users", "asked", "uses", "violation")
+    __slots__ = ("_journal", "_task", "_users", "asked", "counts", "uses", "violation")
 
     def __init__(self, task: TaskScope) -> None:
         self._task = task
         self._journal = task.run.draft.journal
-        self._counts: dict[str, int] = {}
+        self.counts: dict[str, int] = {}  # how often each key has been used
         self._users: dict[str, asyncio.Task[Any]] = {}
         self.uses: list[KeyUse] = []
         self.asked: dict[str, KeyUse] = {}
@@ -83,21 +83,20 @@ class Keys:
     def use(
         self, key: str, expected: frozenset[str], what: str, caller: "asyncio.Task[Any]", shareable: bool
     ) -> KeyUse:
-        strict = self._task.run.options.strict
-        if not shareable:
-            last_user = self._users.get(key, caller)
-            if last_user is not caller and strict and not last_user.done():
+        task = self._task
+        if not shareable and (last_user := self._users.setdefault(key, caller)) is not caller:
+            if task.run.options.strict and not last_user.done():
                 raise self.violate(
                     f'used key "{key}" from two asyncio tasks at once, so its numbering would depend on timing; '
                     'give each its own key, such as f"tool:{call.id}"'
                 )
             self._users[key] = caller
-        number = self._counts.get(key, 0)
-        self._counts[key] = number + 1
+        number = self.counts.get(key, 0)
+        self.counts[key] = number + 1
         key = f"{key}#{number}"
-        entry = self.entries.get(key)
+        entry = self._journal.tasks.get(task.path, _NO_ENTRIES).get(key)
         if entry is not None and entry.kind not in expected:
-            if strict:
+            if task.run.options.strict:
                 raise self.violate(
                     f'recorded "{key}" as {_NAMES[entry.kind]} and now uses it for {what}; use a new key'
                 )

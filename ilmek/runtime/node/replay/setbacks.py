@@ -4,6 +4,7 @@ One that the node has moved on from is kept. It is committed before the next eff
 be its fallback. One that ends the node, or that no other operation follows, is forgotten.
 """
 
+import logging
 from collections.abc import Collection
 
 from ilmek.errors import TerminalError
@@ -19,18 +20,43 @@ from ilmek.storage.journal.undos import warn_of_dropped_undos
 
 
 class Setbacks:
-    __slots__ = ("_draft", "_keys", "_task", "_unrecorded", "staged", "stored")
+    __slots__ = ("_draft", "_handler_steps", "_keys", "_task", "_unrecorded", "added", "stored")
 
     def __init__(self, task: TaskScope, keys: Keys) -> None:
         self._task = task
         self._draft = task.run.draft
         self._keys = keys
         self._unrecorded: dict[int, KeyUse] = {}
-        self.staged = self.stored = 0  # how many have been staged, and how many of those are known to be committed
+        self._handler_steps: dict[str, str] | None = None
+        self.added = self.stored = 0  # how many there have been, and how many of those need no commit any more
 
     def add(self, use: KeyUse, setback: Setback) -> None:
         use.setback = setback
         self._unrecorded[use.index] = use
+        self.added += 1
+
+    async def commit(self) -> None:
+        """Commit those that the node has moved on from, with all else that is staged."""
+        added = self.added
+        self.record()
+        await self._task.run.writer.flush()
+        self.stored = added
+
+    def warn_of_handler(self, key: str) -> None:
+        """Warn if `key` failed before, was forgotten, and the handler of that failure completed a step."""
+        task = self._task
+        if self._handler_steps is None:
+            self._handler_steps = {}
+            for later, entry in self._keys.entries.items():
+                failed = self._draft.journal.exempt.get((task.path, later), {}).get("after")
+                if failed and entry.kind in kinds.COMPLETED_KINDS:
+                    self._handler_steps.setdefault(failed, later)
+        if done := self._handler_steps.pop(key, None):
+            message = (
+                'trying "%s" again, although the handler of its failure completed "%s"; '
+                "if that undid earlier steps, use ctx.saga, which never goes forward after an undo"
+            )
+            task.run.log(logging.WARNING, message, key, done, node=task.node.name)
 
     def record(self) -> None:
         """Stage those that the node has moved on from."""
@@ -39,7 +65,6 @@ class Setbacks:
         for use in self._unrecorded.values():
             if use.setback is not None:
                 self._record(use, use.setback)
-                self.staged += 1
         self._unrecorded.clear()
 
     def drop_latest_give_ups(self) -> None:

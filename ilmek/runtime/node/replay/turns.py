@@ -31,7 +31,7 @@ class Turn:
 
 
 class Turns:
-    def __init__(self, loop: asyncio.AbstractEventLoop, still: Wakeup, uses: Sized) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, still: Wakeup, uses: Sized, began: float) -> None:
         self._loop = loop
         self._still = still
         self._uses = uses
@@ -41,7 +41,7 @@ class Turns:
         self._quiet = 0
         self.is_moving = False
         self._holds = 0
-        self._prompted_at = loop.time()
+        self._prompted_at = began
         self.paces: dict[str, float] = {}  # see `_is_early`
         self.must_wait: Callable[[int], bool] | None = None  # whether an outcome with this `seq` is too early
         self.settled_uses = 0  # how many operations had been made when the node was last still
@@ -81,9 +81,10 @@ class Turns:
 
     def skip_if_alone(self, turn: Turn) -> bool:
         """Take the turn at once if it is the only one, which spares straight-line code the wait for stillness."""
-        if self._holds or self._settling or self._first() is not turn or len(self._queue) > 1:
+        queue = self._queue
+        if self._holds or self._settling or len(queue) != 1 or queue[0] is not turn or turn.is_dropped:
             return False
-        self._queue.clear()
+        queue.clear()
         return True
 
     def wait(self, turn: Turn) -> "asyncio.Future[None]":
