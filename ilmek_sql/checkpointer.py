@@ -22,6 +22,7 @@ from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.extensions.attachments import SQLAttachments
 from ilmek_sql.extensions.counts import SQLCounts
+from ilmek_sql.extensions.hints import SQLHintRelay
 from ilmek_sql.extensions.tails import SQLJournalTails
 from ilmek_sql.queries import pages, statements
 from ilmek_sql.queries.changes import Rows
@@ -98,7 +99,13 @@ class SQLCheckpointer(Checkpointer):
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, SQLCheckpointer) else (SQLJournalTails(self._read_state),)
-        return (SQLAttachments(self._client, self.lease), SQLCounts(self._client), DetailedRows(), *tails)
+        return (
+            SQLAttachments(self._client, self.lease),
+            SQLCounts(self._client),
+            DetailedRows(),
+            SQLHintRelay(self._client),
+            *tails,
+        )
 
     async def read_thread(self, thread_id: str) -> Loaded:
         [row] = await self._client.read({"thread_id": thread_id}, statements.thread)

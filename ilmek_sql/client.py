@@ -1,13 +1,17 @@
 """Runs statements for the checkpointer and its extensions: opens the database on first use, and raises our errors."""
 
+import asyncio
 from collections.abc import Callable, Hashable, Sequence
 
 from sqlalchemy import ClauseElement
 
+from ilmek.storage.hints import WatchersByLoop
 from ilmek.storage.rows import CheckpointRow, EntryRow, Transition
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
-from ilmek_sql.driver import Driver
+from ilmek_sql.driver import Driver, HintLink
+from ilmek_sql.hints.postgres import PostgresLink
+from ilmek_sql.hints.sqlite import SQLiteLink
 from ilmek_sql.loops import DriverPerLoop
 from ilmek_sql.postgres.driver import PostgresDriver
 from ilmek_sql.queries.changes import Changes, Rows
@@ -27,6 +31,7 @@ class Client:
         self._migrate = migrate
         self._has_opened = False
         self._drivers = DriverPerLoop()
+        self.watchers: WatchersByLoop = {}
 
     async def driver(self) -> Driver:
         try:
@@ -36,6 +41,10 @@ class Client:
 
     async def close(self) -> None:
         await self._drivers.close()
+
+    def hint_link(self) -> HintLink | None:
+        driver = self._drivers.current()
+        return driver.hints if driver else None
 
     async def read(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
         driver = self._drivers.current() or await self.driver()
@@ -96,12 +105,19 @@ class Client:
     async def _connect(self) -> Driver:
         if not self._has_opened:
             await ensure_schema(self.database, migrate=self._migrate)
-        kind = SQLiteDriver if self.database.dialect == "sqlite" else PostgresDriver
-        driver = kind(self.database, self.sql, self._lease)
+        driver: Driver
+        if self.database.dialect == "sqlite":
+            driver = SQLiteDriver(self.database, self.sql, self._lease)
+            driver.hints = SQLiteLink(driver)
+        else:
+            driver = PostgresDriver(self.database, self.sql, self._lease)
+            driver.hints = PostgresLink(driver)
         try:
             await driver.open()
         except BaseException:
             await driver.close()
             raise
         self._has_opened = True
+        if asyncio.get_running_loop() in self.watchers:
+            driver.hints.listen(self.watchers)
         return driver

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Sequence
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from ilmek.storage.hints import HintRelay
 from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow, Transition
 from ilmek_sql.connect.database import Database
 from ilmek_sql.queries.changes import Changes, Rows
@@ -13,6 +14,13 @@ from ilmek_sql.queries.thread_rows import details_text
 from ilmek_sql.renewals import Outcomes, Renewal, Renewals
 
 _THREAD_PARAMETERS = [f"threads_{name}" for name in ThreadRow._fields]
+
+
+class HintLink(HintRelay):
+    """One event loop's end of the hints between processes."""
+
+    async def close(self) -> None:
+        """Send what is left, and stop listening. It is called before the driver closes."""
 
 
 class Driver(ABC):
@@ -24,6 +32,7 @@ class Driver(ABC):
         self.lease = lease
         self.closed = False
         self.renewals = Renewals(self._renew_waiting, lease)
+        self.hints = HintLink()
         self._own_engine: AsyncEngine | None = None
 
     @property

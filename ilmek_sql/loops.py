@@ -76,7 +76,10 @@ async def _lifetime(driver: Driver) -> AsyncGenerator[None, None]:
         yield
     finally:
         if not driver.closed:
-            await driver.close()
+            try:
+                await driver.hints.close()
+            finally:
+                await driver.close()
 
 
 _everyone: WeakSet[DriverPerLoop] = WeakSet()

@@ -32,7 +32,7 @@ class Checkpointer(Port):
 
     def __init__(self, *, lease: float | timedelta = 30.0) -> None:
         self.lease = checked_seconds(lease, "lease", least=0.001)
-        self._local = Local()
+        self._local = Local(self)
 
     async def __aenter__(self) -> Self:
         return self
@@ -158,6 +158,8 @@ class Checkpointer(Port):
             await retrying(self, self.drop_thread, row.uid)
             self._local.states.put(row.thread_id, None)
             self._tell_holder(row, "was deleted")
+            self._local.hints.announce_deletion(row.thread_id)
+            await self._local.hints.flush()
 
     async def prune(
         self,
@@ -199,6 +201,8 @@ class Checkpointer(Port):
             # The revision spares a thread that was run again since it was listed.
             if dry_run or await retrying(self, self.drop_thread, row.uid, revision=row.revision):
                 deleted += 1
+                if not dry_run:
+                    self._local.hints.announce_deletion(row.thread_id)
             if on_progress:
                 on_progress()
         return deleted

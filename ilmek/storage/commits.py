@@ -5,13 +5,16 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from ilmek.errors import StorageError
 from ilmek.logs import log
 from ilmek.storage.extensions import Attachment, Attachments, JournalTails
 from ilmek.storage.port import E, Port, TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, ThreadRow, Transition
+
+if TYPE_CHECKING:
+    from ilmek.storage.checkpointer import Checkpointer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,8 +92,19 @@ def append(
     return retrying(port, port.write_append, uid, lease, entries, checkpoint)
 
 
-async def commit(port: Port, transition: Transition, attachments: Sequence[Attachment] = ()) -> bool:
-    """Write a transition exactly once. False means that another one came first, and nothing was stored."""
+async def commit(
+    store: "Checkpointer", transition: Transition, attachments: Sequence[Attachment] = (), *, by_run: bool = False
+) -> bool:
+    """Write a transition exactly once, and send its hints. False means that another came first, and nothing was stored.
+
+    `by_run` is for the run that takes, holds or releases the thread.
+    """
+    if is_stored := await _write_once(store, transition, attachments):
+        await store._local.hints.announce(transition.thread, by_run=by_run)
+    return is_stored
+
+
+async def _write_once(port: Port, transition: Transition, attachments: Sequence[Attachment]) -> bool:
     attempts = 0
 
     def attempt() -> "Awaitable[bool]":

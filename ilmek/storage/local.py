@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from ilmek.state import Values
 from ilmek.storage.hints import Hints
 from ilmek.storage.journal.fold import Journal
+from ilmek.storage.port import Port
 from ilmek.storage.rows import EntryRow
 
 _MAX_THREADS = 512  # cache entries; a thread's long journal is a second one
@@ -176,7 +177,7 @@ class Holder(Protocol):
 
 
 class Local:
-    def __init__(self) -> None:
+    def __init__(self, port: Port) -> None:
         self.states = StateCache()
-        self.hints = Hints()
+        self.hints = Hints(port)
         self.holders: dict[str | None, Holder] = {}  # by lease token

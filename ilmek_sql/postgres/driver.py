@@ -70,6 +70,10 @@ class PostgresDriver(Driver):
         self._pool.drop_idle()
         self._renewer.drop_idle()
 
+    async def connect_apart(self) -> Connection:
+        """A connection outside the pools, which the caller closes."""
+        return await self._connect(self.patience, self.patience)
+
     def read(self, statement: Statement, values: Values) -> Awaitable[Rows]:
         arguments = statement.arguments(values)
         return self._pool.run(Connection.fetch, statement.sql, arguments, self.patience, may_cancel=True)

@@ -22,6 +22,8 @@ class Tables:
         self.journal = _journal(self.metadata)
         self.pauses = _pauses(self.metadata)
         self.requests = _requests(self.metadata)
+        self.events = _events(self.metadata)
+        self.event_floors = _event_floors(self.metadata)
         self.revisions = _revisions(self.metadata)
 
 
@@ -123,6 +125,29 @@ def _requests(metadata: sa.MetaData) -> sa.Table:
         metadata,
         sa.Column("uid", sa.BigInteger, primary_key=True),
         sa.Column("request_id", _NAME, primary_key=True),
+    )
+
+
+def _events(metadata: sa.MetaData) -> sa.Table:
+    has_end = sa.text("ended_at IS NOT NULL")
+    return sa.Table(
+        "ilmek_events",
+        metadata,
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("cursor", sa.BigInteger, primary_key=True),
+        sa.Column("ended_at", sa.BigInteger),
+        sa.Column("events", sa.Text, nullable=False),
+        sa.Index("ilmek_events_by_end", "ended_at", postgresql_where=has_end, sqlite_where=has_end),
+    )
+
+
+def _event_floors(metadata: sa.MetaData) -> sa.Table:
+    """The cursor up to which each thread's events have been dropped."""
+    return sa.Table(
+        "ilmek_event_floors",
+        metadata,
+        sa.Column("uid", _ROW_ID, primary_key=True, autoincrement=False),
+        sa.Column("cursor", sa.BigInteger, nullable=False),
     )
 
 

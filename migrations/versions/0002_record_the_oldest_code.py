@@ -18,9 +18,29 @@ def upgrade() -> None:
     op.add_column("ilmek_threads", sa.Column("details", sa.Text))
     if op.get_context().dialect.name == "postgresql":
         op.create_index("ilmek_threads_by_lease", "ilmek_threads", ["uid", "lease"], unique=True, if_not_exists=True)
+    _create_events()
+
+
+def _create_events() -> None:
+    op.create_table(
+        "ilmek_events",
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("cursor", sa.BigInteger, primary_key=True),
+        sa.Column("ended_at", sa.BigInteger),
+        sa.Column("events", sa.Text, nullable=False),
+    )
+    has_end = sa.text("ended_at IS NOT NULL")
+    op.create_index("ilmek_events_by_end", "ilmek_events", ["ended_at"], postgresql_where=has_end, sqlite_where=has_end)
+    op.create_table(
+        "ilmek_event_floors",
+        sa.Column("uid", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True, autoincrement=False),
+        sa.Column("cursor", sa.BigInteger, nullable=False),
+    )
 
 
 def downgrade() -> None:
+    op.drop_table("ilmek_event_floors")
+    op.drop_table("ilmek_events")
     op.drop_index("ilmek_threads_by_lease", "ilmek_threads", if_exists=True)
     op.drop_column("ilmek_threads", "details")
     op.drop_table("ilmek_revisions")

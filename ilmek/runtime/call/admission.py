@@ -1,6 +1,5 @@
 """Letting a call onto a thread: read it, wait for its holder if need be, and let the request decide."""
 
-import asyncio
 import random
 import time
 from typing import Any
@@ -14,8 +13,9 @@ from ilmek.runtime.thread.forks import open_fork
 from ilmek.runtime.thread.opening import open_thread
 from ilmek.runtime.thread.transitions import fence_out
 from ilmek.runtime.thread.views import head_id
-from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import retrying
+from ilmek.storage.hints import thread_topic
 from ilmek.storage.journal.undos import warn_of_dropped_undos
 from ilmek.storage.rows import ThreadRow
 from ilmek.storage.status import FAILED, status_of
@@ -86,16 +86,18 @@ class Admission:
         awaits_lapse = type(request) is Recover and request.max_crashes is None
         delay = 0.005
         row: ThreadRow | None = draft.row
-        while row is not None:
-            left = self._wait_until - time.monotonic()
-            renewed = (row.lease, row.due_at) != (draft.row.lease, draft.row.due_at)
-            if left <= 0 and (renewed or not awaits_lapse):
-                return False
-            await asyncio.sleep(min(delay * random.uniform(0.5, 1), left if left > 0 else delay))
-            delay = min(delay * 2, 0.2)
-            now, row, *_ = await retrying(store, store.read_thread, draft.row.thread_id)
-            if row is not None and status_of(row, now) != "running":
-                break
+        # A release gives a hint. The polls are for a renewal or a lapse, and for a release before the watch began.
+        with local_of(store).hints.waiting(thread_topic(draft.row.thread_id)) as hint:
+            while row is not None:
+                left = self._wait_until - time.monotonic()
+                renewed = (row.lease, row.due_at) != (draft.row.lease, draft.row.due_at)
+                if left <= 0 and (renewed or not awaits_lapse):
+                    return False
+                await hint.wait(min(delay * random.uniform(0.5, 1), left if left > 0 else delay))
+                delay = min(delay * 2, 0.2)
+                now, row, *_ = await retrying(store, store.read_thread, draft.row.thread_id)
+                if row is not None and status_of(row, now) != "running":
+                    break
         return True
 
 

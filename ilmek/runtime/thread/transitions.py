@@ -36,6 +36,7 @@ async def commit_draft(
     False means that the thread changed since it was read; all is then still staged.
     """
     old, is_held = draft.row, lease is not None
+    by_run = is_held or (work is not None and old.lease is not None)
     if work is None:
         work, lease, is_held = work_of(draft.status), old.lease, draft.status == "running"
         error = old.error if work is Work.FAILED else None
@@ -56,7 +57,7 @@ async def commit_draft(
     checkpoints, entries, attachments = draft.checkpoints[:], draft.entries[:], draft.attachments[:]
     transition = Transition(row, checkpoints, entries, opened, list(draft.inbox - inbox), request_id)
     draft.changes_inbox = False
-    if draft.store is not None and not await commit(draft.store, transition, attachments):
+    if draft.store is not None and not await commit(draft.store, transition, attachments, by_run=by_run):
         draft.changes_inbox = True
         return False
     draft.row, draft.status, draft.inbox = row, status, inbox
@@ -90,7 +91,6 @@ async def fence_out(store: Checkpointer, loaded: Loaded) -> None:
     done = sum(Entry.load(entry).kind in _PROGRESS_KINDS for entry in loaded.entries)
     progress = f"{loaded.checkpoints[-1].scope}:{done}"
     crashes = row.crashes + 1 if progress == row.progress else 1
-    if await commit(
-        store, Transition(next_revision(row, lease=None, crashes=crashes, progress=progress), if_lapsed=True)
-    ):
+    freed = next_revision(row, lease=None, crashes=crashes, progress=progress)
+    if await commit(store, Transition(freed, if_lapsed=True), by_run=True):
         log(logging.WARNING, "taking over a thread whose lease has lapsed", thread_id=row.thread_id, run_id=row.lease)

@@ -1,0 +1,60 @@
+"""Background work that is a timer while it waits, so that a loop which stops has no task of ours to complain of."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+
+class Chore:
+    """Runs `work` when asked, never twice at once. `work` gives the seconds until its next turn, or `None`."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, float | None]]) -> None:
+        self._work = work
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_owed = self._is_closed = False
+        self.task: asyncio.Task[float | None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._timer is None and self.task is None
+
+    def within(self, seconds: float) -> None:
+        """Begin a turn no later than this, or right after the one under way."""
+        when = self._loop.time() + seconds
+        if not self._is_closed and (self._timer is None or when < self._timer.when()):
+            self._cancel_timer()
+            self._timer = self._loop.call_at(when, self._on_time, context=contextvars.Context())
+
+    def begin(self) -> None:
+        """Begin a turn now, unless one is under way."""
+        if self.task is None and not self._is_closed:
+            self._cancel_timer()
+            self._is_owed = False
+            self.task = self._loop.create_task(self._work(), context=contextvars.Context())
+            self.task._log_destroy_pending = False  # type: ignore[attr-defined]
+            self.task.add_done_callback(self._on_done)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        self._cancel_timer()
+        if self.task is not None:
+            self.task.cancel()
+            await asyncio.wait([self.task])
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _on_time(self) -> None:
+        self._timer, self._is_owed = None, True
+        self.begin()
+
+    def _on_done(self, task: asyncio.Task[float | None]) -> None:
+        self.task = None
+        if self._is_owed:
+            self.begin()
+        elif not task.cancelled() and (seconds := task.result()) is not None:
+            self.within(seconds)

@@ -1,0 +1,101 @@
+"""Hints between checkpointers that share only a database. No wait here has a poll of its own."""
+
+import asyncio
+import os
+
+import pytest
+
+from ilmek import run
+from ilmek.storage.checkpointer import local_of
+from ilmek.storage.hints import due_topic, thread_topic
+from ilmek_sql import SQLCheckpointer
+from ilmek_sql.hints import notifier
+from tests.sql.helpers import counter, sessions
+from tests.support.databases import query
+from tests.support.graphs import until
+from tests.support.processes import child
+
+LISTENS = "query LIKE 'LISTEN%'"
+
+
+async def hear_of(store, status, thread_id="t"):
+    with local_of(store).hints.waiting(thread_topic(thread_id)) as hint:
+        async with asyncio.timeout(60):
+            while (info := await store.describe(thread_id)) is None or info.status != status:
+                await hint.wait(None)
+
+
+async def listening(store):
+    await until(lambda: store._client.hint_link().is_heard, 60)
+
+
+async def submit_and_exit(url):
+    await run(counter, {}, thread_id="t", checkpointer=SQLCheckpointer(url)).submit()
+    os._exit(0)
+
+
+async def test_a_change_in_another_process_wakes_a_watcher(url, store):
+    heard = asyncio.create_task(hear_of(store, "queued"))
+    async with child(submit_and_exit, url):
+        await heard
+
+
+async def test_a_release_wakes_a_watcher_on_another_loop(url, store):
+    heard = asyncio.create_task(hear_of(store, "done"))
+    await asyncio.sleep(0.1)
+
+    async def elsewhere():
+        await run(counter, {}, thread_id="t", checkpointer=store)
+
+    await asyncio.to_thread(asyncio.run, elsewhere())
+    await heard
+
+
+async def test_a_submit_notifies_before_it_returns(postgres_url):
+    """No poll on PostgreSQL looks for due threads, so only a notification can give this hint."""
+    async with SQLCheckpointer(postgres_url) as store:
+        hints = []
+        with local_of(store).hints.watch(due_topic(counter.name), lambda: hints.append(1)):
+            await listening(store)
+            hints.clear()
+            async with child(submit_and_exit, postgres_url):
+                await until(lambda: hints, 60)
+
+
+async def test_the_listener_is_one_connection_that_comes_back(postgres_server, postgres_url):
+    async with SQLCheckpointer(postgres_url) as store:
+        await run(counter, {}, thread_id="unwatched", checkpointer=store)
+        assert not sessions(postgres_url, LISTENS)
+        waits = [asyncio.create_task(hear_of(store, "done")) for _ in range(20)]
+        await listening(store)
+        [first] = sessions(postgres_url, LISTENS)
+        postgres_server.terminate_backends(postgres_url)
+        await until(lambda: sessions(postgres_url, LISTENS) - {first}, 60)
+        async with SQLCheckpointer(postgres_url) as other:
+            await run(counter, {}, thread_id="t", checkpointer=other)
+        await asyncio.gather(*waits)
+    await until(lambda: not sessions(postgres_url), 60)
+
+
+async def test_nothing_listens_behind_a_pooler(pooled_url):
+    async with SQLCheckpointer(pooled_url) as store, SQLCheckpointer(pooled_url) as other:
+        heard = asyncio.create_task(hear_of(store, "done"))
+        await asyncio.sleep(0.3)
+        await run(counter, {}, thread_id="t", checkpointer=other)
+        await heard
+    assert not any(query(pooled_url, "SELECT pg_listening_channels()") for _ in range(6))
+
+
+@pytest.mark.parametrize("submits", [False, True])
+async def test_many_changes_share_a_notification(postgres_url, monkeypatch, submits):
+    monkeypatch.setattr(notifier, "_SPACING", 1000)
+    monkeypatch.setattr(notifier, "_FLUSH_PERIOD", 1000)
+    async with SQLCheckpointer(postgres_url) as store:
+        sender, payloads = store._client.hint_link()._notifier, []
+        notify = sender.notify
+        sender.notify = lambda channel, payload: payloads.append(payload) or notify(channel, payload)
+        for number in range(50):
+            call = run(counter, {}, thread_id=str(number), checkpointer=store)
+            await (call.submit() if submits else call)
+    assert len(payloads) <= (6 if submits else 2)
+    assert all(thread_topic(str(number)).digest() in " ".join(payloads) for number in range(50))
