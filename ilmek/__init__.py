@@ -39,6 +39,7 @@ from ilmek.state import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Redu
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo
 from ilmek.storage.memory import InMemoryCheckpointer
+from ilmek.storage.people.actors import Actor
 from ilmek.storage.upkeep.stats import ThreadCount
 from ilmek.workers.worker import Worker
 
@@ -46,6 +47,7 @@ __all__ = [
     "ABSENT",
     "END",
     "START",
+    "Actor",
     "Append",
     "ArgumentError",
     "Checkpointer",

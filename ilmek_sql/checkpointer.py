@@ -23,6 +23,7 @@ from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.extensions.attachments import SQLAttachments
 from ilmek_sql.extensions.counts import SQLCounts
 from ilmek_sql.extensions.hints import SQLHintRelay
+from ilmek_sql.extensions.tags import SQLTags
 from ilmek_sql.extensions.tails import SQLJournalTails
 from ilmek_sql.queries import pages, statements
 from ilmek_sql.queries.changes import Rows
@@ -104,6 +105,7 @@ class SQLCheckpointer(Checkpointer):
             SQLCounts(self._client),
             DetailedRows(),
             SQLHintRelay(self._client),
+            SQLTags(self._client),
             *tails,
         )
 
@@ -144,8 +146,7 @@ class SQLCheckpointer(Checkpointer):
     async def read_threads(
         self, *, graph: str | None, status: str | None, limit: int, after: tuple[int, str] | None
     ) -> tuple[int, Sequence[ThreadRow]]:
-        lapsed = status == "stalled" if status in ("running", "stalled") else None
-        filters = _given(graph=graph, status="running" if lapsed else status)
+        filters, lapsed = pages.thread_filters(graph, status)
         rows = await self._client.read_page(
             pages.page_values(limit, after, **filters), pages.threads, tuple(filters), lapsed
         )
@@ -160,7 +161,7 @@ class SQLCheckpointer(Checkpointer):
     async def read_pauses(
         self, *, graph: str | None, node: str | None, thread_id: str | None, limit: int, after: tuple[int, str] | None
     ) -> Sequence[PauseRow]:
-        filters = _given(graph=graph, node=node, thread_id=thread_id)
+        filters = pages.given(graph=graph, node=node, thread_id=thread_id)
         rows = await self._client.read_page(pages.page_values(limit, after, **filters), pages.pauses, tuple(filters))
         return sorted(map(PauseRow._make, _listed(rows)), key=attrgetter("created_at", "token"))
 
@@ -190,10 +191,6 @@ class SQLCheckpointer(Checkpointer):
 
     async def drop_thread(self, uid: int, *, revision: int | None = None) -> bool:
         return await self._client.drop_thread(uid, revision)
-
-
-def _given(**filters: str | None) -> dict[str, str]:
-    return {name: value for name, value in filters.items() if value is not None}
 
 
 def _listed(rows: Rows) -> Rows:

@@ -2,6 +2,7 @@
 
 from ilmek.storage.details import DetailedRow, DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails
+from ilmek.storage.people.tags import TagQuery, TagRow, Tags
 from ilmek.storage.port import TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.upkeep.stats import CountRow, Counts
@@ -19,6 +20,9 @@ __all__ = [
     "JournalTails",
     "Loaded",
     "PauseRow",
+    "TagQuery",
+    "TagRow",
+    "Tags",
     "ThreadRow",
     "TransientStorageError",
     "Transition",

@@ -1,6 +1,6 @@
 """What every checkpointer offers its users, written once over the port."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, Self
 from uuid import UUID
@@ -16,6 +16,9 @@ from ilmek.storage.journal.undos import warn_of_dropped_undos
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of, info_of, pending_of, to_microseconds
 from ilmek.storage.local import Local
+from ilmek.storage.people.actors import Actor
+from ilmek.storage.people.filters import Page, read_pauses, read_threads
+from ilmek.storage.people.tags import untag_pauses
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
@@ -72,17 +75,23 @@ class Checkpointer(Port):
         thread_id: str | UUID | None = None,
         limit: int = 100,
         after: Pending | None = None,
+        actor: str | Actor | None = None,
+        labels: Mapping[str, str] | None = None,
+        newest_first: bool = False,
     ) -> list[Pending]:
-        """Open pauses across threads, oldest first. `after` is the last item of the page before."""
+        """Open pauses across threads, oldest first. `after` is the last item of the page before.
+
+        `actor` gives those that name that actor or their groups as assignees, and do not exclude them.
+        """
         _check_cursor(after, Pending)
-        rows = await retrying(
+        rows = await read_pauses(
             self,
-            self.read_pauses,
+            Page(limit, (to_microseconds(after.created_at), after.token) if after else None, newest_first),
             graph=None if graph is None else checked_name(graph, "graph name"),
             node=None if node is None else checked_name(node, "node name"),
             thread_id=None if thread_id is None else checked_id(thread_id),
-            limit=checked_count(limit, "limit"),
-            after=(to_microseconds(after.created_at), after.token) if after else None,
+            actor=actor,
+            labels=labels,
         )
         page = []
         for row in rows:
@@ -97,18 +106,21 @@ class Checkpointer(Port):
         status: Status | None = None,
         limit: int = 100,
         after: ThreadInfo | None = None,
+        started_by: str | Actor | None = None,
+        labels: Mapping[str, str] | None = None,
+        newest_first: bool = False,
     ) -> list[ThreadInfo]:
         """Threads, oldest first. `after` is the last item of the page before."""
         _check_cursor(after, ThreadInfo)
         if status is not None and status not in STATUSES:
             raise ArgumentError(f"unknown status {status!r}; the statuses are {', '.join(STATUSES)}")
-        now, rows = await retrying(
+        now, rows = await read_threads(
             self,
-            self.read_threads,
+            Page(limit, (to_microseconds(after.created_at), after.thread_id) if after else None, newest_first),
             graph=None if graph is None else checked_name(graph, "graph name"),
             status=status,
-            limit=checked_count(limit, "limit"),
-            after=(to_microseconds(after.created_at), after.thread_id) if after else None,
+            started_by=started_by,
+            labels=labels,
         )
         return [info_of(row, now) for row in rows]
 
@@ -147,7 +159,8 @@ class Checkpointer(Port):
             cancelled = next_revision(
                 row, status=status, due_at=due_at, lease=None, error=None, crashes=0, updated_at=now
             )
-            if await commit(self, Transition(cancelled, closed=list(journal.listed))):
+            closed = list(journal.listed)
+            if await commit(self, Transition(cancelled, closed=closed), untag_pauses(self, row, closed)):
                 warn_of_dropped_undos(journal, thread_id, "cancel")
                 self._tell_holder(row, "was cancelled")
                 return

@@ -12,6 +12,10 @@ from ilmek.storage.rows import ThreadRow
 class ThreadDetails(TypedDict, total=False):
     """Plain JSON. Keys that newer code has added are ignored, and written back as they were."""
 
+    labels: dict[str, str]
+    started_by: str
+    assigns: bool  # one of its pauses has named people, and so had tags that must go when it closes
+
 
 class DetailedRow(ThreadRow):
     """A `ThreadRow`, equal to the same row without them, that also has `details`: a dict of plain JSON."""

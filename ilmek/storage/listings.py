@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json, to_json
 
 from ilmek.state import plain_json
+from ilmek.storage.details import details_of
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.journal.fold import read_journal
@@ -54,12 +55,18 @@ class ThreadInfo(_Listing):
     created_at: datetime
     updated_at: datetime
     due_at: datetime | None
+    started_by: str | None = None
+    labels: dict[str, str] = {}
+
+    def __hash__(self) -> int:  # a frozen model would hash `labels` too, which is a dict
+        return hash((self.thread_id, self.updated_at))
 
 
 class JournalEntry(_Listing):
     """One thing that a task did or was told. `value` is its JSON form.
 
-    `payload` is the question that an answer was for, and `by` who recorded a step by hand.
+    `payload` is the question that an answer was for, and `by` who answered, or recorded a step by hand. Any other call
+    that was given `by` is listed under no task, with its name as `kind`.
     """
 
     node: str
@@ -101,6 +108,7 @@ def _own_copy(data: Any) -> Any:
 
 
 def info_of(row: ThreadRow, now: int) -> ThreadInfo:
+    details = details_of(row)
     # Not validated, so that a status which newer code has added does not break a whole listing.
     return ThreadInfo.model_construct(
         thread_id=row.thread_id,
@@ -112,6 +120,8 @@ def info_of(row: ThreadRow, now: int) -> ThreadInfo:
         created_at=to_datetime(row.created_at),
         updated_at=to_datetime(row.updated_at),
         due_at=None if row.due_at is None else to_datetime(row.due_at),
+        started_by=details.get("started_by"),
+        labels=dict(details.get("labels", ())),
     )
 
 
@@ -120,8 +130,8 @@ def entries_of(rows: Sequence[EntryRow]) -> Iterator[JournalEntry]:
     for _, scope in groupby(rows, attrgetter("scope")):
         folded = read_journal(stored := list(scope))
         shown = [row for entries in folded.tasks.values() for row in entries.values() if row.kind in _LISTED_KINDS]
-        removals = (Entry.load(row) for row in stored if row.kind.startswith(kinds.FORGOTTEN))
-        shown += [row for row in removals if row.details.get("by_hand")]
+        others = (Entry.load(row) for row in stored if row.kind.startswith((kinds.FORGOTTEN, kinds.SIGNED)))
+        shown += [row for row in others if row.kind == kinds.SIGNED or row.details.get("by_hand")]
         for row in sorted(shown, key=attrgetter("seq")):
             if row.seq not in listed:
                 listed.add(row.seq)
@@ -130,7 +140,7 @@ def entries_of(rows: Sequence[EntryRow]) -> Iterator[JournalEntry]:
                     node=node_of(row.task),
                     task=row.task,
                     key=row.key,
-                    kind=kinds.STEP if row.kind == kinds.UNTYPED else row.kind,
+                    kind={kinds.UNTYPED: kinds.STEP, kinds.SIGNED: row.key}.get(row.kind, row.kind),
                     value=plain_json(row.value),
                     payload=wait.payload if wait else None,
                     at=to_datetime(row.at),

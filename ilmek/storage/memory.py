@@ -13,6 +13,7 @@ from typing import TypeVar
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
+from ilmek.storage.people.memory import MemoryTags
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
 
@@ -60,10 +61,11 @@ class InMemoryCheckpointer(Checkpointer):
         self._by_uid: dict[int, _Thread] = {}
         self._pauses: dict[str, PauseRow] = {}
         self._epoch = time.time_ns() - time.monotonic_ns()
+        self._tags = MemoryTags(self._lock, self._now, self._by_id, self._pauses, MemoryAttachment)
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
-        return (_Attachments(self), DetailedRows(), *tails)
+        return (_Attachments(self), DetailedRows(), self._tags, *tails)
 
     def _now(self) -> int:
         return (self._epoch + time.monotonic_ns()) // 1000
@@ -239,6 +241,7 @@ class InMemoryCheckpointer(Checkpointer):
             if thread is None or revision not in (None, thread.row.revision):
                 return False
             del self._by_uid[uid], self._by_id[thread.row.thread_id]
+            self._tags.drop_thread(uid)
             for token in [token for token, row in self._pauses.items() if row.thread_id == thread.row.thread_id]:
                 del self._pauses[token]
             return True

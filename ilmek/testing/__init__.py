@@ -2,6 +2,7 @@
 
 from ilmek.testing.details import DetailsSuite
 from ilmek.testing.port import PortSuite
+from ilmek.testing.tags import TagsSuite
 
 __all__ = ["CheckpointerSuite"]
 
@@ -9,6 +10,7 @@ __all__ = ["CheckpointerSuite"]
 class CheckpointerSuite(
     PortSuite,
     DetailsSuite,
+    TagsSuite,
 ):
     """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.
 

@@ -22,14 +22,27 @@ from ilmek_sql.queries.statements import (
 )
 
 
-def page_values(limit: int, after: tuple[int, str] | None, **filters: object) -> Values:
-    time, name = after or (LOWEST, "")
+def page_values(limit: int, after: tuple[int, str] | None, newest_first: bool = False, /, **filters: object) -> Values:
+    time, name = after or (HIGHEST if newest_first else LOWEST, "")
     return {"limit": min(limit, HIGHEST), "after_time": time, "after_name": name, **filters}
 
 
+def given(**filters: str | None) -> dict[str, str]:
+    return {name: value for name, value in filters.items() if value is not None}
+
+
+def thread_filters(graph: str | None, status: str | None) -> tuple[dict[str, str], bool | None]:
+    """The columns to match, and whether the lease must have lapsed; `None` if that does not matter."""
+    lapsed = status == "stalled" if status in ("running", "stalled") else None
+    return given(graph=graph, status="running" if lapsed else status), lapsed
+
+
 def threads(sql: Statements, filters: Sequence[str], lapsed: bool | None) -> sa.ClauseElement:
-    keep = sa.true() if lapsed is None else has_lapsed(sql) if lapsed else ~has_lapsed(sql)
-    return _page(sql, sql.tables.threads, filters, ("created_at", "thread_id"), keep)
+    return with_time(sql, walk(sql.tables.threads, filters, ("created_at", "thread_id"), has_status(sql, lapsed)))
+
+
+def has_status(sql: Statements, lapsed: bool | None) -> Expression:
+    return sa.true() if lapsed is None else has_lapsed(sql) if lapsed else ~has_lapsed(sql)
 
 
 def has_lapsed(sql: Statements) -> Expression:
@@ -40,26 +53,30 @@ def has_lapsed(sql: Statements) -> Expression:
 def due(sql: Statements) -> sa.ClauseElement:
     table = sql.tables.threads
     keep = table.c.version <= number("version")
-    return _page(sql, table, ("graph",), ("due_at", "thread_id"), keep, until=sql.now)
+    return with_time(sql, walk(table, ("graph",), ("due_at", "thread_id"), keep, until=sql.now))
 
 
 def pauses(sql: Statements, filters: Sequence[str]) -> sa.ClauseElement:
-    table = sql.tables.pauses
-    keep = sa.or_(table.c.deadline.is_(None), table.c.deadline > sql.now)
+    table, keep = sql.tables.pauses, is_open(sql)
     if "thread_id" in filters:
         keep = sa.and_(keep, *(table.c[name] == text(name) for name in filters))
         filters = ("thread_id",)
-    return _page(sql, table, filters, ("created_at", "token"), keep)
+    return with_time(sql, walk(table, filters, ("created_at", "token"), keep))
 
 
-def _page(
-    sql: Statements,
+def is_open(sql: Statements) -> Expression:
+    deadline = sql.tables.pauses.c.deadline
+    return sa.or_(deadline.is_(None), deadline > sql.now)
+
+
+def walk(
     table: sa.Table,
     prefix: Sequence[str],
     order: tuple[str, str],
     keep: Expression,
     until: Expression | None = None,
-) -> sa.ClauseElement:
+    newest_first: bool = False,
+) -> sa.Subquery:
     key = [table.c[name] for name in (*prefix, *order)]
     names = (*prefix, "after_time", "after_name")
     # A value inside a subquery is hidden from the planner, which then cannot misjudge it.
@@ -69,12 +86,23 @@ def _page(
         in_time = sa.true() if until is None else rows.c[order[0]] <= until
         return sa.and_(in_time, *(rows.c[name] == text(name) for name in prefix))
 
-    walk = sa.select(table).where(
-        sa.tuple_(*key) > sa.tuple_(*start), sa.case((is_inside(table), keep), else_=sa.true())
+    rows = sa.select(table).where(
+        *beyond(key, start, newest_first, has_prefix=bool(prefix)), sa.case((is_inside(table), keep), else_=sa.true())
     )
-    if prefix:
-        walk = walk.where(key[0] <= start[0])
     if until is not None:
-        walk = walk.where(table.c[order[0]].is_not(None))
-    walked = walk.order_by(*key).limit(number("limit")).subquery()
-    return with_time(sql, sa.select(walked).where(is_inside(walked)).subquery())
+        rows = rows.where(table.c[order[0]].is_not(None))
+    walked = rows.order_by(*in_order(key, newest_first)).limit(number("limit")).subquery()
+    return sa.select(walked).where(is_inside(walked)).subquery()
+
+
+def beyond(
+    key: Sequence[Expression], start: Sequence[Expression], newest_first: bool, *, has_prefix: bool
+) -> list[Expression]:
+    """The range of an index that lies past `start`. With a prefix, it ends where the key's first column changes."""
+    if newest_first:
+        return [sa.tuple_(*key) < sa.tuple_(*start), *([key[0] >= start[0]] if has_prefix else [])]
+    return [sa.tuple_(*key) > sa.tuple_(*start), *([key[0] <= start[0]] if has_prefix else [])]
+
+
+def in_order(key: Sequence[Expression], newest_first: bool) -> list[Expression]:
+    return [column.desc() if newest_first else column for column in key]

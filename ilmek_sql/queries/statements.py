@@ -199,7 +199,7 @@ def thread_removal(sql: Statements, uid: Expression, revision: Expression) -> li
     chosen = sa.and_(threads.c.uid == uid, threads.c.revision == sa.func.coalesce(revision, threads.c.revision))
     owner = sa.select(threads.c.uid).where(chosen)
     thread_id = sa.select(threads.c.thread_id).where(chosen).scalar_subquery()
-    owned = (tables.checkpoints, tables.journal, tables.requests, tables.events, tables.event_floors)
+    owned = (tables.checkpoints, tables.journal, tables.requests, tables.events, tables.event_floors, tables.tags)
     return [
         owner.with_for_update(),
         *(table.delete().where(table.c.uid == owner.scalar_subquery()) for table in owned),

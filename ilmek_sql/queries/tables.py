@@ -24,6 +24,7 @@ class Tables:
         self.requests = _requests(self.metadata)
         self.events = _events(self.metadata)
         self.event_floors = _event_floors(self.metadata)
+        self.tags = _tags(self.metadata)
         self.revisions = _revisions(self.metadata)
 
 
@@ -148,6 +149,18 @@ def _event_floors(metadata: sa.MetaData) -> sa.Table:
         metadata,
         sa.Column("uid", _ROW_ID, primary_key=True, autoincrement=False),
         sa.Column("cursor", sa.BigInteger, nullable=False),
+    )
+
+
+def _tags(metadata: sa.MetaData) -> sa.Table:
+    return sa.Table(
+        "ilmek_tags",
+        metadata,
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("name", _NAME, primary_key=True),
+        sa.Column("tag", _NAME, primary_key=True),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Index("ilmek_tags_by_tag", "tag", "created_at", "name"),
     )
 
 

@@ -14,6 +14,8 @@ from ilmek_sql.queries.changes import Changes, Shape
 from ilmek_sql.queries.statements import Statement, Statements, Values, number, parameter, text
 from ilmek_sql.renewals import Outcomes, Renewal
 
+_REMOVALS = len(statements.thread_removal(statements.statements_for("sqlite", None), number("uid"), number("revision")))
+
 
 def now() -> int:
     return time.time_ns() // 1000
@@ -72,7 +74,9 @@ class Writes:
 
     def drop_thread(self, uid: int, revision: int | None) -> bool:
         values = {"uid": uid, "revision": revision}
-        counts = [execute(self._connection, self._sql.get(_removal, part), values).rowcount for part in range(1, 6)]
+        counts = [
+            execute(self._connection, self._sql.get(_removal, part), values).rowcount for part in range(1, _REMOVALS)
+        ]
         return counts[-1] > 0
 
     def _apply(self, changes: Changes) -> None:

@@ -19,6 +19,7 @@ def upgrade() -> None:
     if op.get_context().dialect.name == "postgresql":
         op.create_index("ilmek_threads_by_lease", "ilmek_threads", ["uid", "lease"], unique=True, if_not_exists=True)
     _create_events()
+    _create_tags()
 
 
 def _create_events() -> None:
@@ -38,7 +39,20 @@ def _create_events() -> None:
     )
 
 
+def _create_tags() -> None:
+    name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+    op.create_table(
+        "ilmek_tags",
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("name", name, primary_key=True),
+        sa.Column("tag", name, primary_key=True),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+    )
+    op.create_index("ilmek_tags_by_tag", "ilmek_tags", ["tag", "created_at", "name"])
+
+
 def downgrade() -> None:
+    op.drop_table("ilmek_tags")
     op.drop_table("ilmek_event_floors")
     op.drop_table("ilmek_events")
     op.drop_index("ilmek_threads_by_lease", "ilmek_threads", if_exists=True)

@@ -5,8 +5,9 @@ import time
 from typing import Any
 
 from ilmek.graphs.compiled import Graph
+from ilmek.runtime.call.people import mark, sign
 from ilmek.runtime.call.refusals import NotOpen, explain
-from ilmek.runtime.call.requests import Answer, Recover, Request, Verdict, busy
+from ilmek.runtime.call.requests import Answer, Recover, Request, Start, Verdict, busy
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.forks import open_fork
@@ -32,6 +33,15 @@ class Admission:
         self.request_id = None if isinstance(request, Recover) else options.request_id
 
     async def decide(self) -> tuple[Draft, Verdict]:
+        draft, verdict = await self._decide()
+        by, labels = self._options.by, self._options.labels
+        if (by is not None or labels) and verdict is not Verdict.NOTHING:
+            mark(draft, by, labels)
+            if by is not None and not isinstance(self._request, Answer):  # an answer's own entry names its giver
+                sign(draft, by.id, "run" if isinstance(self._request, Start) else "recover")
+        return draft, verdict
+
+    async def _decide(self) -> tuple[Draft, Verdict]:
         options, store = self._options, self._options.checkpointer
         if store is None:
             return self._request.create(self._graph, options, time.time_ns() // 1000), Verdict.RUN

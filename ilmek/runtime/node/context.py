@@ -20,6 +20,7 @@ from ilmek.runtime.node.operations.steps import Step, uuid_of
 from ilmek.runtime.node.operations.waits import Asking, Pause, Question, Sleep
 from ilmek.runtime.node.working import working
 from ilmek.state import codec_for, shown_json
+from ilmek.storage.details import details_of
 
 Deps = TypeVar("Deps", covariant=True, default=Any)
 T = TypeVar("T")
@@ -48,6 +49,16 @@ class Context(Generic[Deps]):
     def thread_id(self) -> str:
         """The thread that this run is on."""
         return self._attempt.run.options.thread_id
+
+    @property
+    def started_by(self) -> str | None:
+        """The id that was given as `by` to the call that created the thread."""
+        return details_of(self._attempt.run.draft.row).get("started_by")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """A copy of the thread's labels."""
+        return dict(details_of(self._attempt.run.draft.row).get("labels", ()))
 
     @property
     def run_id(self) -> str:

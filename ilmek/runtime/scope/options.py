@@ -11,6 +11,7 @@ from ilmek.arguments import checked_count, checked_id, checked_seconds
 from ilmek.errors import ArgumentError
 from ilmek.graphs.compiled import Graph, check_graph
 from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.people.actors import Actor, checked_actor, checked_labels
 
 Discard = Literal["never", "failed", "always"]
 _DISCARDS = get_args(Discard)
@@ -20,7 +21,7 @@ _REQUEST_NAMESPACE = uuid.UUID("5b0f6c1e-8a43-4d1b-9c57-2e7d90a4f3b6")
 
 
 class RunOptions(TypedDict, total=False):
-    """The keyword arguments of `run`, `resume`, `resume_keyed` and `recover`. None of them is stored."""
+    """The keyword arguments of `run`, `resume`, `resume_keyed` and `recover`. Only `by` and `labels` are stored."""
 
     thread_id: str | uuid.UUID | None
     checkpointer: Checkpointer | None
@@ -32,6 +33,8 @@ class RunOptions(TypedDict, total=False):
     max_concurrency: int | None
     checkpoint_id: str | None
     request_id: str | uuid.UUID | None
+    by: str | Actor | None
+    labels: Mapping[str, str] | None
 
 
 @dataclass(slots=True)
@@ -49,6 +52,8 @@ class Options:
     max_concurrency: int | None
     checkpoint_id: str | None
     request_id: str | None
+    by: Actor | None
+    labels: Mapping[str, str]
 
 
 def check_checkpointer(checkpointer: object) -> None:
@@ -88,6 +93,8 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         max_concurrency=None if cap is None else checked_count(cap, "max_concurrency"),
         checkpoint_id=given.get("checkpoint_id"),
         request_id=request_id,
+        by=checked_actor(given.get("by")),
+        labels=checked_labels(given.get("labels")),
     )
 
 

@@ -6,9 +6,12 @@ from ilmek.logs import log
 from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import commit, next_revision
+from ilmek.storage.details import details_of
+from ilmek.storage.extensions import Attachment
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
+from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
 from ilmek.storage.rows import Loaded, PauseRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 
@@ -57,7 +60,8 @@ async def commit_draft(
     checkpoints, entries, attachments = draft.checkpoints[:], draft.entries[:], draft.attachments[:]
     transition = Transition(row, checkpoints, entries, opened, list(draft.inbox - inbox), request_id)
     draft.changes_inbox = False
-    if draft.store is not None and not await commit(draft.store, transition, attachments, by_run=by_run):
+    tags = _inbox_tags(draft, transition) if opened or transition.closed else []
+    if draft.store is not None and not await commit(draft.store, transition, attachments + tags, by_run=by_run):
         draft.changes_inbox = True
         return False
     draft.row, draft.status, draft.inbox = row, status, inbox
@@ -73,6 +77,18 @@ def _inbox_rows(draft: Draft, tokens: set[str]) -> list[PauseRow]:
         PauseRow(wait.token, row.thread_id, row.graph, wait.node, wait.created_at, wait.deadline, wait.dump_for_inbox())
         for wait in [journal.open[journal.tokens[token]] for token in sorted(tokens)]
     ]
+
+
+def _inbox_tags(draft: Draft, transition: Transition) -> list[Attachment]:
+    store, row, journal = draft.store, transition.thread, draft.journal
+    if store is None or not (details := details_of(row)) or (tags := store.extension(Tags)) is None:
+        return []
+    added = [
+        TagRow(row.uid, wait.token, tag, wait.created_at)
+        for wait in (journal.open[journal.tokens[pause.token]] for pause in transition.opened)
+        for tag in pause_tags(details.get("labels", {}))
+    ]
+    return untag_pauses(store, row, transition.closed) + ([tags.tagging(added)] if added else [])
 
 
 def cache_state(draft: Draft) -> None:

@@ -25,7 +25,7 @@ class Details(TypedDict, total=False):
     rank: int  # the `seq` at which it finished, if that is not the entry's own
     due: int  # when a timer was due, or a step's next attempt is
     call: str  # digests of a step's function or a call's graph, its arguments, and the code that began it
-    by: str  # who recorded it by hand
+    by: str  # who answered, made the call, or recorded the step by hand
     request: str  # the id of the call that gave an answer
     by_hand: bool  # a step that `forget_step` removed
     attempts: int  # how many of a step's attempts have failed, or of a halted task's

@@ -10,7 +10,7 @@ from ilmek.storage.journal.paths import Address
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.rows import EntryRow
 
-_ASIDES = frozenset({kinds.EXEMPT, kinds.HEARD, kinds.REPORT})
+_ASIDES = frozenset({kinds.EXEMPT, kinds.HEARD, kinds.REPORT, kinds.SIGNED})
 _TOO_LATE = frozenset({kinds.WITHDRAWN, kinds.TIMEOUT})
 
 

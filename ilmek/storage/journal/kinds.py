@@ -30,6 +30,7 @@ FORGOTTEN: Final = "forgotten"  # removes the key
 EXEMPT: Final = "exempt"  # strict mode does not require a replay to ask for the key
 HEARD: Final = "heard"  # a live run gave the key's answer to its node
 REPORT: Final = "report"  # why the run failed, under the task and key to blame
+SIGNED: Final = "signed"  # who made a call that is no answer, under no task and the call's name
 
 RESULT_KINDS: Final = frozenset({STEP, UNTYPED})
 COMPLETED_KINDS: Final = RESULT_KINDS | {CALL}
@@ -40,4 +41,4 @@ PAUSE_KINDS: Final = frozenset({PAUSE, ANSWER, TIMEOUT, WITHDRAWN})
 TIMER_KINDS: Final = frozenset({TIMER, SLEPT, WITHDRAWN})
 SAGA_KINDS: Final = frozenset({UNDOING})
 KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | SAGA_KINDS
-KINDS: Final = KEYED_KINDS | {RESULT, HALTED, WOKE, CHECKPOINT, FORGOTTEN, EXEMPT, HEARD, REPORT}
+KINDS: Final = KEYED_KINDS | {RESULT, HALTED, WOKE, CHECKPOINT, FORGOTTEN, EXEMPT, HEARD, REPORT, SIGNED}
