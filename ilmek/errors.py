@@ -53,6 +53,13 @@ class InterruptTimeout(IlmekError):
     """Raised in a node by `ctx.interrupt` when its deadline passed with no answer."""
 
 
+class Stopped(IlmekError):
+    """Raised in a node whose thread was asked to stop. The node may catch it; letting it escape is no failure."""
+
+    text: str = ""
+    """The tokens that a stoppable step had emitted when it was cut short. A replay gets the same."""
+
+
 class ResumeError(IlmekError):
     """An answer was not taken, and nor was any other of that call. `reason` says why, in one word."""
 

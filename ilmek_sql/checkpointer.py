@@ -21,6 +21,7 @@ from ilmek_sql.client import Client
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.extensions.attachments import SQLAttachments
+from ilmek_sql.extensions.batches import SQLRowBatches
 from ilmek_sql.extensions.counts import SQLCounts
 from ilmek_sql.extensions.hints import SQLHintRelay
 from ilmek_sql.extensions.tags import SQLTags
@@ -103,6 +104,7 @@ class SQLCheckpointer(Checkpointer):
         return (
             SQLAttachments(self._client, self.lease),
             SQLCounts(self._client),
+            SQLRowBatches(self._client),
             DetailedRows(),
             SQLHintRelay(self._client),
             SQLTags(self._client),

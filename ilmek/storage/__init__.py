@@ -5,6 +5,7 @@ from ilmek.storage.extensions import Attachment, Attachments, Extension, Journal
 from ilmek.storage.people.tags import TagQuery, TagRow, Tags
 from ilmek.storage.port import TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
+from ilmek.storage.stopping.batches import RowBatches
 from ilmek.storage.upkeep.stats import CountRow, Counts
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "JournalTails",
     "Loaded",
     "PauseRow",
+    "RowBatches",
     "TagQuery",
     "TagRow",
     "Tags",

@@ -22,6 +22,8 @@ from ilmek.storage.people.tags import untag_pauses
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
+from ilmek.storage.stopping.asking import ask_to_stop
+from ilmek.storage.stopping.marks import without_stop
 from ilmek.storage.upkeep.retention import every_thread, expired_threads, prune_thread
 from ilmek.storage.upkeep.stats import ThreadCount, count_threads
 
@@ -143,6 +145,13 @@ class Checkpointer(Port):
         """How many threads each graph has in each status, with the longest wait; by graph and then status."""
         return await count_threads(self)
 
+    async def stop(self, thread_id: str | UUID) -> None:
+        """Ask a thread to wind down: its tasks get `Stopped`, and it ends as `cancelled`. This does not wait for that.
+
+        A waiting or failed thread becomes `queued`, for `recover` or a worker. A finished one is left as it is.
+        """
+        await ask_to_stop(self, self._local, checked_id(thread_id))
+
     async def cancel(self, thread_id: str | UUID) -> None:
         """Cut the thread's run off, wherever it is, and drop its unfinished superstep. A finished one stays `done`."""
         thread_id = checked_id(thread_id)
@@ -157,7 +166,7 @@ class Checkpointer(Port):
                 journal = Journal(entries)
             status, due_at = standing(Facts(Work.CANCELLED, now))
             cancelled = next_revision(
-                row, status=status, due_at=due_at, lease=None, error=None, crashes=0, updated_at=now
+                without_stop(row), status=status, due_at=due_at, lease=None, error=None, crashes=0, updated_at=now
             )
             closed = list(journal.listed)
             if await commit(self, Transition(cancelled, closed=closed), untag_pauses(self, row, closed)):

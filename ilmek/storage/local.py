@@ -172,6 +172,9 @@ class Holder(Protocol):
 
     def revoke(self, cause: str) -> None: ...
 
+    def tell_of_stop(self, revision: int) -> None:
+        """The row has been marked as stopped, at this revision."""
+
     def nudge(self) -> None:
         """Look for answers now: another call has just stored one."""
 

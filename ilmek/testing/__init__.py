@@ -1,5 +1,6 @@
 """The tests that any `Checkpointer` must pass."""
 
+from ilmek.testing.batches import BatchesSuite
 from ilmek.testing.details import DetailsSuite
 from ilmek.testing.port import PortSuite
 from ilmek.testing.tags import TagsSuite
@@ -11,6 +12,7 @@ class CheckpointerSuite(
     PortSuite,
     DetailsSuite,
     TagsSuite,
+    BatchesSuite,
 ):
     """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.
 

@@ -18,6 +18,7 @@ main = Program(
         runs.answer,
         recovery.recover,
         steps.step,
+        runs.stop,
         runs.cancel,
         runs.worker,
         deploys.db,

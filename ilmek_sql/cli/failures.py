@@ -18,7 +18,9 @@ def no_thread(thread_id: str) -> Failure:
 
 
 def held_by_a_run(thread_id: str) -> Failure:
-    return Failure(f'a live run holds thread "{thread_id}"; let it finish, or stop it with `ilmek cancel`')
+    return Failure(
+        f'a live run holds thread "{thread_id}"; let it finish, or end it with `ilmek stop` or `ilmek cancel`'
+    )
 
 
 def summary_of(error: BaseException) -> str:

@@ -38,6 +38,7 @@ class Execution:
         self._if_aborted = if_aborted
         self._acted_on: set[int] = set()  # the `seq` of each answer or timer that has already woken its task
         self._running_nodes: asyncio.Task[Any] | None = None
+        self._has_told_stop = False  # each begun task has run with the stop known, or has failed since
         self.result: Result[Any] | None = None
         self.failure: BaseException | None = None  # raised by the caller's task, since SystemExit here ends the loop
 
@@ -57,7 +58,7 @@ class Execution:
             self.result = result_of(self._draft, run.run_id)
             run.log(logging.DEBUG, "run ended as %s", self._draft.status)
         except Exception as error:
-            run.log(logging.INFO, "run stopped by %s", type(error).__name__)
+            run.log(logging.INFO, "run ended by %s", type(error).__name__)
             if error is not self.failure:
                 error.__context__ = error.__context__ or self.failure
             self.failure = error
@@ -75,7 +76,7 @@ class Execution:
             if draft.head.tasks and await self._release(loop.halt, loop.failed_node):
                 return
         has_superstep = bool(draft.checkpoints)
-        while not await self._writer.transition(Work.SETTLED):
+        while not await self._writer.transition(Work.CANCELLED if self._run.stop.is_asked else Work.SETTLED):
             pass
         if has_superstep:
             self._announce_superstep()
@@ -86,6 +87,7 @@ class Execution:
             return
         waking = self._run.waking = Waking(self._draft.journal) if self._draft.journal.asked else None
         self._acted_on = waking.causes if waking else set()
+        self._has_told_stop = self._run.stop.is_asked
         task = self._running_nodes = asyncio.current_task()
         try:
             await loop.run()
@@ -97,6 +99,7 @@ class Execution:
             raise
         except BaseException as error:
             self.failure = error
+            self._has_told_stop = self._run.stop.is_asked or not isinstance(error, Exception)
         finally:
             self._running_nodes = None
 
@@ -104,6 +107,7 @@ class Execution:
         """The last superstep is only staged, to commit with the release."""
         run, task, self._running_nodes = self._run, self._running_nodes, None
         run.waking = None
+        run.stop.begun.clear()
         try:
             await self._writer.settle()
             self._note_fates()
@@ -120,7 +124,7 @@ class Execution:
         self._running_nodes = task
 
     async def _release(self, halt: Halt, failed_node: str | None) -> bool:
-        """Store where the tasks halted, and end the lease. False means that answers came meanwhile: run again."""
+        """Store where the tasks halted, and end the lease. False means that answers or a stop came: run again."""
         run, failure = self._run, self.failure
         has_checkpoint = self._stage_halt(halt)
         error = None
@@ -136,18 +140,24 @@ class Execution:
         self._note_fates()
         if has_checkpoint and run.emitter:
             run.emitter.emit("checkpoint", (), checkpoint_id=head_id(self._draft))
+        if work is Work.CLAIMED and run.stop.is_asked:
+            self.failure = None  # the replay decides how the work ends
+            return False
         for _, wait in halt.waits.values():
             if wait.token in self._answered and self.failure is None:
                 self.failure = InvalidAnswerError(f'pause "{wait.id}" is open again: {wait.rejected}')
         return work is not Work.CLAIMED
 
     def _outcome(self) -> Work:
+        is_stopped = self._run.stop.is_asked
+        if is_stopped and not self._has_told_stop and not self._run.aborting:
+            return Work.CLAIMED
         if isinstance(self.failure, IncompatibleSubgraphError) and self._if_aborted is Work.HANDED_OFF:
             return Work.HANDED_OFF  # to a worker whose code can load that subgraph
         if self.failure is not None:
             return Work.FAILED
         if self._run.aborting:
-            return self._if_aborted
+            return Work.HANDED_OFF if is_stopped else self._if_aborted
         # Answers may have come meanwhile, or the pause that held an answered task back may have been withdrawn.
         draft = self._draft
         may_wake = draft.news or (self._run.waking is not None and len(draft.journal.asked) > len(draft.journal.open))
@@ -166,6 +176,8 @@ class Execution:
             if wait.token in self._answered:
                 halt.waits[address] = kind, wait._replace(rejected_request=self._run.options.request_id)
         open_waits(draft, halt.waits)
+        if self._run.stop.is_asked:
+            draft.journal.close_waits()
         for task, since in halt.tasks.items():
             details = Details(since=since) if draft.news else Details()
             if task in halt.failed_attempts:

@@ -32,12 +32,15 @@ class Lanes:
         self._lanes: list[asyncio.Task[None]] = []
         self._busy = 0
         self._changed = asyncio.Event()
-        self._halted: set[str] = set()
+        self._halted: dict[str, Planned] = {}  # at an eager wait
+        self._asleep: list[Planned] = []  # halted, and only a stop continues them
 
-    async def run(self, runnable: list[Planned], halted: list[Planned]) -> None:
+    async def run(self, runnable: list[Planned], halted: list[Planned], asleep: list[Planned]) -> None:
         queue, run = self._queue, self._run
         queue += runnable
-        most = run.options.max_concurrency or len(runnable) + len(halted)
+        most = run.options.max_concurrency or len(runnable) + len(halted) + len(asleep)
+        self._asleep += asleep
+        run.stop.hearers[self] = None
         for planned in halted:
             self._listen(planned, Halt())
         try:
@@ -52,12 +55,14 @@ class Lanes:
                     self._changed.clear()
                     await self._changed.wait()
         except asyncio.CancelledError:
+            self._asleep.clear()
             queue.clear()
             for each in self._lanes:
                 each.cancel()
             await outlast(*self._lanes)
             raise
         finally:
+            del run.stop.hearers[self]
             for path in self._halted:
                 run.listener.remove(path)
         for each in self._lanes:
@@ -66,11 +71,9 @@ class Lanes:
     async def _lane(self) -> None:
         try:
             while self._queue:
-                halt = await self._run_one(*(planned := self._queue.popleft()))
-                if halt is not None and halt.eager and halt.is_outdated(self._run.draft.news):
-                    self._queue.append(planned)
-                elif halt is not None and halt.eager:
-                    self._listen(planned, halt)
+                was_stopped = self._run.stop.is_asked
+                if (halt := await self._run_one(*(planned := self._queue.popleft()))) is not None:
+                    self._keep(planned, halt, missed_stop=self._run.stop.is_asked and not was_stopped)
                 if self._queue:
                     await asyncio.sleep(0)
         except asyncio.CancelledError:  # the run is aborting, or has lost its lease
@@ -81,14 +84,28 @@ class Lanes:
             if not self._busy:
                 self._changed.set()
 
+    def _keep(self, planned: Planned, halt: Halt, *, missed_stop: bool) -> None:
+        if missed_stop or (halt.eager and halt.is_outdated(self._run.draft.news)):
+            self._queue.append(planned)
+        elif halt.eager:
+            self._listen(planned, halt)
+        else:
+            self._asleep.append(planned)
+
+    def hear_stop(self) -> None:
+        for planned in list(self._halted.values()):
+            self._requeue(planned)
+        self._queue += self._asleep
+        self._changed.set()
+
     def _listen(self, planned: Planned, halt: Halt) -> None:
         if self._run.dry is None:
-            self._halted.add(path := planned[0].path)
+            self._halted[path := planned[0].path] = planned
             self._run.listener.add(path, _HaltedTask(halt, partial(self._requeue, planned)))
             self._run.listener.listen(path, halt.first_deadline())
 
     def _requeue(self, planned: Planned) -> None:
-        self._halted.remove(path := planned[0].path)
+        del self._halted[path := planned[0].path]
         self._run.listener.remove(path)
         self._run.waking = None
         self._queue.append(planned)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from ilmek.errors import RecursionLimitError
 from ilmek.runtime.engine.superstep import Folded, Superstep
-from ilmek.runtime.node.subgraph_runs import RunSubgraph
+from ilmek.runtime.node.subgraph_runs import CutShort, RunSubgraph
 from ilmek.runtime.scope.scopes import GraphScope, Halt, SuperstepScope
 from ilmek.runtime.thread.head import Head
 
@@ -28,10 +28,10 @@ class SuperstepLoop:
         head = self._head
         self.halt = Halt()
         while head.tasks:
-            if not self._remaining:
+            if not self._remaining and not self._scope.run.stop.is_asked:
                 raise self._out_of_supersteps()
             superstep = Superstep(
-                SuperstepScope(self._scope, head.checkpoint.superstep, self._remaining - 1, head),
+                SuperstepScope(self._scope, head.checkpoint.superstep, max(self._remaining - 1, 0), head),
                 head,
                 self._run_subgraph,
             )
@@ -42,6 +42,10 @@ class SuperstepLoop:
                 self.failed_node = superstep.failed_node
             if folded is None:
                 return
+            if superstep.is_cut_short:
+                if emitter := self._scope.run.emitter:
+                    emitter.emit("state", self._scope.ns, state=folded[0].view())
+                raise CutShort
             self._remaining -= 1
             await self._commit(folded)
 

@@ -1,6 +1,7 @@
 """One superstep: run the tasks that can run, and if all have finished, fold and plan."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ilmek.errors import IlmekError
 from ilmek.graphs.routing import ENTRY, Task, dump_tasks, load_tasks, plan, split_deferred, task_names
 from ilmek.notes import add_note
 from ilmek.runtime.engine.lanes import Lanes, Planned
-from ilmek.runtime.engine.tasks import Finished, run_task
+from ilmek.runtime.engine.tasks import Finished, run_task, stopped
 from ilmek.runtime.node.failures.missing import explain_missing_attribute
 from ilmek.runtime.node.failures.summaries import summary_of
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
@@ -40,6 +41,7 @@ class Superstep:
         self._halts: dict[int, Halt] = {}
         self.halt = Halt()  # also filled when `run` raises: a failure does not close its siblings' pauses
         self.failed_node: str | None = None
+        self.is_cut_short = False  # a stop ends its subgraph early
 
     async def run(self) -> Folded | None:
         """The state and the tasks that follow, or `None` if a task waits. Raises the first failure in task order."""
@@ -53,11 +55,12 @@ class Superstep:
             for index, (task, name) in enumerate(zip(tasks, task_names(tasks), strict=True))
         ]
         halted: list[Planned] = []
-        if self._draft.journal.tasks or self._run.dry:
+        asleep: list[Planned] = []
+        if self._draft.journal.tasks or self._run.dry or self._run.stop.is_asked:
             everyone, runnable = runnable, [(scope, task) for scope, task in runnable if self._must_run(scope)]
             if runnable and len(runnable) + len(self._finished) < len(everyone):
-                halted = self._eagerly_halted(everyone, runnable)
-        if emitter := self._run.emitter:
+                halted, asleep = self._still_halted(everyone, runnable)
+        if (emitter := self._run.emitter) and (runnable or not self._run.stop.is_asked):
             emitter.emit(
                 "superstep_start",
                 self._scope.graph.ns,
@@ -65,16 +68,16 @@ class Superstep:
                 nodes=[t.node for _, t in runnable],
             )
         try:
-            if len(runnable) == 1 and not halted:
+            if len(runnable) == 1 and not halted and not asleep:
                 await self._run_one(*runnable[0])
             elif runnable:
-                await Lanes(self._run, self._run_one).run(runnable, halted)
+                await Lanes(self._run, self._run_one).run(runnable, halted, asleep)
         finally:
             self._scope.last_function = None  # a closure leads back here, and would need the cycle collector
             for halt in self._halts.values():
                 self.halt.absorb(halt)
             if len(self._finished) < len(tasks):
-                self._keep_results(runnable + halted)
+                self._keep_results(runnable + halted + asleep)
         if self.failures:
             raise self._first_failure()
         return self._fold(tasks, deferred) if len(self._finished) == len(tasks) else None
@@ -82,29 +85,46 @@ class Superstep:
     def _must_run(self, scope: TaskScope) -> bool:
         run = self._run
         if (outcome := self._draft.journal.outcome(scope.path)) is None:
+            if run.stop.is_asked:
+                return not self._never_begins(scope)
             return run.dry is None or scope.path in self._draft.journal.tasks  # a dry pass only replays
         if outcome.kind == kinds.HALTED:
             run.waking = run.waking or Waking(self._draft.journal)
-            return run.dry is not None or not run.waking.stays_halted(scope.path)
+            return run.dry is not None or run.stop.is_asked or not run.waking.stays_halted(scope.path)
         graph = self._head.graph
         with reading(run.options.thread_id):
             writes, goto, *_ = from_json(outcome.value)
         try:
-            stored = Finished(graph._schema.load_writes(writes, scope.node.name), goto and load_tasks(goto))
+            stored = Finished(
+                graph._schema.load_writes(writes, scope.node.name),
+                goto and load_tasks(goto),
+                "stopped" in outcome.details,
+            )
             Head(graph, self._head.checkpoint, self._head.values, stored.goto or []).check_tasks("")
         except IlmekError:  # the stored result does not fit this deploy; replaying the task repeats none of its steps
             return True
         self._finished[scope.index] = stored
         return False
 
-    def _eagerly_halted(self, everyone: list[Planned], runnable: list[Planned]) -> list[Planned]:
-        """The tasks that stay halted for now, and that an answer or a timer continues at once."""
+    def _never_begins(self, scope: TaskScope) -> bool:
+        if self._run.stop.has_begun(scope.path):
+            return False
+        self._finished[scope.index] = stopped(scope, self._head)
+        return True
+
+    def _still_halted(self, everyone: list[Planned], runnable: list[Planned]) -> tuple[list[Planned], list[Planned]]:
+        """The tasks that stay halted for now: those that an answer or a timer continues at once, and the rest."""
         journal = self._draft.journal
         paths = {path for (task, _), wait in journal.open.items() if wait.eager for path in with_callers(task)}
-        paths -= {scope.path for scope, _ in runnable}
-        return [(scope, task) for scope, task in everyone if scope.path in paths and scope.index not in self._finished]
+        others = self._finished.keys() | {scope.index for scope, _ in runnable}
+        halted = [each for each in everyone if each[0].index not in others]
+        return [each for each in halted if each[0].path in paths], [
+            each for each in halted if each[0].path not in paths
+        ]
 
     async def _run_one(self, scope: TaskScope, task: Task) -> Halt | None:
+        if self._run.stop.is_asked and self._never_begins(scope):
+            return None
         outcome, load = None, self._run.load
         self._halts.pop(scope.index, None)
         try:
@@ -119,6 +139,8 @@ class Superstep:
         finally:
             if not isinstance(outcome, Halt) and self._draft.journal.outcome(scope.path):
                 self._draft.record(scope.path, kinds.OUTCOME, kinds.FORGOTTEN)
+        if type(outcome) is not Finished:
+            self._run.stop.begun.add(scope.path)
         if isinstance(outcome, Halt):
             self._halts[scope.index] = outcome
             return outcome
@@ -132,7 +154,9 @@ class Superstep:
             if finished := self._finished.get(scope.index):
                 goto = "null" if finished.goto is None else dump_tasks(finished.goto)
                 text = f"[{to_json(finished.writes.dump()).decode()},{goto}]"
-                self._draft.record(scope.path, kinds.OUTCOME, kinds.RESULT, text)
+                self._draft.record(
+                    scope.path, kinds.OUTCOME, kinds.RESULT, text, {"stopped": True} if finished.is_stopped else None
+                )
 
     def _first_failure(self) -> BaseException:
         (scope, error), *others = sorted(
@@ -151,18 +175,31 @@ class Superstep:
         head, graph = self._head, self._head.graph
         try:
             if not self._finished:
-                return head.values, None, plan(graph, head.values, [(ENTRY.node, None)])
+                return head.values, None, self._plan(head.values, [(ENTRY.node, None)], ())
             writes, routes = [], []
             for index, task in enumerate(tasks):
                 finished = self._finished[index]
                 writes.append(finished.writes)
                 routes.append((task.node, finished.goto))
             values, delta = graph._schema.fold(head.values, writes)
-            return values, delta, plan(graph, values, routes, deferred)
+            return values, delta, self._plan(values, routes, deferred)
         except Exception as error:
             self._draft.forget_results(head, self._prefix)
             self._note(error, "while folding and routing")
             raise
+
+    def _plan(
+        self, values: Values[Any], routes: Sequence[tuple[str, Sequence[Task] | None]], deferred: Sequence[Task]
+    ) -> Sequence[Task]:
+        """Nothing follows a stop. Only a subgraph still routes: its caller gets its state if it was to end here."""
+        if not self._run.stop.is_asked:
+            return plan(self._head.graph, values, routes, deferred)
+        if self._scope.graph.path:
+            self.is_cut_short = True
+            if not any(each.is_stopped for each in self._finished.values()):
+                with contextlib.suppress(Exception):  # a router may not expect what a stopped node returned
+                    self.is_cut_short = bool(plan(self._head.graph, values, routes, deferred))
+        return ()
 
     def _note(self, error: BaseException, where: str) -> None:
         thread_id = self._run.options.thread_id

@@ -1,6 +1,5 @@
 """One task from start to end: its attempts, and the checking of what it returned."""
 
-import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from ilmek.graphs.routing import Task, resolve
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.context import context_of
 from ilmek.runtime.node.failures.summaries import summary_of
+from ilmek.runtime.node.stopping import is_stop
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
 from ilmek.runtime.scope.scopes import DryRun, Halt, TaskScope
 from ilmek.runtime.scope.tracing import NO_SPAN, span
@@ -22,6 +22,11 @@ from ilmek.storage.journal.paths import owner_key
 class Finished(NamedTuple):
     writes: Writes
     goto: Sequence[Task] | None
+    is_stopped: bool = False  # `Stopped` escaped its node, or a stop kept it from beginning
+
+
+def stopped(scope: TaskScope, head: Head) -> Finished:
+    return Finished(head.graph._schema.read_update(None, scope.node.name, None), (), is_stopped=True)
 
 
 async def run_task(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSubgraph) -> Finished | Halt:
@@ -30,6 +35,7 @@ async def run_task(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSu
     halted = None if node.retry is None else run.draft.journal.outcome(scope.path)
     number = 1 if halted is None else halted.details.get("attempts", 0) + 1
     while True:
+        was_stopped = run.stop.is_asked
         try:
             if run.tracer is None:
                 outcome = await _attempt(scope, task, head, run_subgraph)
@@ -51,7 +57,11 @@ async def run_task(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSu
                 scope.failed_at = run.draft.next_seq(), blame.key
         await run.writer.flush()  # the next attempt may rely only on what is committed
         with NO_SPAN if run.load is None else run.load.counting("backoffs"):
-            await asyncio.sleep(delay)
+            if not run.stop.is_asked or was_stopped:  # else the next attempt is the one that gets `Stopped`
+                await run.stop.sleep(delay)
+        if run.stop.is_asked and not node.takes_context:
+            outcome = stopped(scope, head)
+            break
         if run.load is not None:
             await run.load.worker_slot.reclaim()
         number += 1
@@ -90,7 +100,12 @@ async def _attempt(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSu
     given = _input(scope, task, head)
     scope.left_waiting = None
     attempt = Attempt(scope, _Arguments(scope, task, head, given), run_subgraph)
-    returned = await (attempt.execute() if scope.run.dry is None else _execute_dry(attempt, scope.run.dry))
+    try:
+        returned = await (attempt.execute() if scope.run.dry is None else _execute_dry(attempt, scope.run.dry))
+    except Exception as error:
+        if attempt.keys.stopped_at is None or attempt.keys.violation or not is_stop(error):
+            raise
+        return stopped(scope, head)
     if isinstance(returned, Halt):
         return returned
     goto = None

@@ -7,7 +7,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ilmek.aio import Wakeup, in_thread
+from ilmek.aio import Wakeup, in_thread, resolve_future
 from ilmek.arguments import MAX_KEY, checked_name
 from ilmek.errors import GraphError
 from ilmek.runtime.node.endings import conclude
@@ -20,6 +20,7 @@ from ilmek.runtime.node.replay.retracing import Retracing
 from ilmek.runtime.node.replay.setbacks import Setbacks
 from ilmek.runtime.node.replay.turns import Turns
 from ilmek.runtime.node.replay.wakeups import Wakeups
+from ilmek.runtime.node.stopping import note_steps_in_flight
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
 from ilmek.runtime.scope.scopes import Halt, RunScope, TaskScope
 from ilmek.storage.journal import kinds
@@ -41,6 +42,7 @@ class Attempt:
     expecting: int = 0  # replayed operations that wait for the node to cancel them, as it once did
     unwinding: int = 0  # sagas that are running their undos
     failed_sagas: tuple[Entry, ...] = ()  # those of earlier passes
+    after_effects: tuple[KeyUse, ...] = ()  # operations that will raise `Stopped` once nothing is in flight
     has_ended: bool = False  # the body has returned or raised
     is_over: bool = False  # the attempt is cancelling what is left; that is not recorded as a give-up
     cancelled_wait: str | None = None  # a wait that the node cancelled by hand; it halts all the same
@@ -118,6 +120,7 @@ class Attempt:
             return self._conclude(self._error, None)
         self.body = self.loop.create_task(self._call_node())
         timer = None if node.timeout is None else self.loop.call_later(node.timeout, self._time_out)
+        self.run.stop.hearers[self] = None
         try:
             while not self._timed_out and self._is_busy() and not self._is_stuck():
                 await self._changed.wait(self.loop)
@@ -132,6 +135,7 @@ class Attempt:
                 self.deploys.has_returned = has_returned and not halt
                 self.deploys.may_ask_more = self.branches.has_any or error is not None or bool(self.deploys.guesses)
         finally:
+            del self.run.stop.hearers[self]
             if timer is not None:
                 timer.cancel()
             await self._wind_down(self.body)
@@ -157,6 +161,11 @@ class Attempt:
 
     def wake(self) -> None:
         self._changed.set()
+
+    def hear_stop(self) -> None:
+        note_steps_in_flight(self.task, self.keys, self.in_flight)
+        if self._parking is not None:
+            self._parking.wake_all()
 
     def _is_busy(self) -> bool:
         if self.in_flight or self.unwinding or not self.has_ended:
@@ -312,6 +321,10 @@ class Attempt:
     def end_effect(self, use: KeyUse) -> None:
         if self.in_flight.pop(use.index, self) is not self and (self.has_ended or self.is_over) and not self.in_flight:
             self.wake()
+        if self.after_effects and not self.in_flight:
+            for each in self.after_effects:
+                resolve_future(each.waiter)
+            self.after_effects = ()
 
     async def wait_for_stragglers(self) -> None:
         if unfinished := [each for each in self.stragglers if not each.done()]:

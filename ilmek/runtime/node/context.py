@@ -12,11 +12,12 @@ from ilmek.arguments import checked_delay, checked_seconds
 from ilmek.errors import ArgumentError, GraphError
 from ilmek.graphs.compiled import Graph, S, check_graph
 from ilmek.graphs.control import Retry
-from ilmek.runtime.node.attempt import Attempt, current_attempt
+from ilmek.runtime.node.attempt import Attempt, current_attempt, current_step
 from ilmek.runtime.node.operations.calls import SubgraphCall
 from ilmek.runtime.node.operations.races import Race, first_of
 from ilmek.runtime.node.operations.sagas import Saga
 from ilmek.runtime.node.operations.steps import Step, uuid_of
+from ilmek.runtime.node.operations.stoppable_steps import StoppableStep
 from ilmek.runtime.node.operations.waits import Asking, Pause, Question, Sleep
 from ilmek.runtime.node.working import working
 from ilmek.state import codec_for, shown_json
@@ -76,6 +77,11 @@ class Context(Generic[Deps]):
         return self._attempt.run.emitter is not None
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether this task has had `Stopped`, which a library may have caught. It is the same on replay."""
+        return self._attempt.keys.stopped_at is not None
+
+    @property
     def node(self) -> str:
         """The name of this node."""
         return self._attempt.task.node.name
@@ -99,6 +105,7 @@ class Context(Generic[Deps]):
         returns: None = None,
         timeout: float | timedelta | None = None,
         retry: Retry | None = None,
+        stoppable: bool = False,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def step(
@@ -109,6 +116,7 @@ class Context(Generic[Deps]):
         returns: None = None,
         timeout: float | timedelta | None = None,
         retry: Retry | None = None,
+        stoppable: bool = False,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def step(
@@ -119,6 +127,7 @@ class Context(Generic[Deps]):
         returns: type[T],
         timeout: float | timedelta | None = None,
         retry: Retry | None = None,
+        stoppable: bool = False,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def step(
@@ -129,6 +138,7 @@ class Context(Generic[Deps]):
         returns: object,
         timeout: float | timedelta | None = None,
         retry: Retry | None = None,
+        stoppable: bool = False,
     ) -> Coroutine[Any, Any, Any]: ...
     def step(
         self,
@@ -138,16 +148,20 @@ class Context(Generic[Deps]):
         returns: object = None,
         timeout: float | timedelta | None = None,
         retry: Retry | None = None,
+        stoppable: bool = False,
     ) -> Coroutine[Any, Any, Any]:
         """Call `fn(*args)` and commit its result. On replay the result comes back and `fn` is not called.
 
         The result's type is `returns`, else `fn`'s return annotation, else plain JSON. A step in flight at a crash,
         a cancellation or a lost lease may repeat: see `idempotency_key`.
 
-        `timeout` bounds each attempt, and `retry` tries this step alone again.
+        `timeout` bounds each attempt, and `retry` tries this step alone again. A stop lets the step finish, unless it
+        is `stoppable`: then `fn` is cancelled, and `Stopped` is raised.
         """
         seconds = None if timeout is None else checked_seconds(timeout, "a step's timeout")
-        return Step(self._attempt, key, fn, args, returns, seconds, retry).awaitable()
+        if type(stoppable) is not bool:
+            raise ArgumentError(f"stoppable must be True or False, not {stoppable!r}")
+        return (StoppableStep if stoppable else Step)(self._attempt, key, fn, args, returns, seconds, retry).awaitable()
 
     @overload
     def interrupt(
@@ -236,6 +250,8 @@ class Context(Generic[Deps]):
         """Send a `token` event to whoever streams the run. It is not recorded, and works from sync code."""
         if not isinstance(text, str):
             raise ArgumentError(f"emit_token takes a str, not {type(text).__name__}; use emit for other values")
+        if (step := current_step.get()) is not None and step[1].tokens is not None:
+            step[1].tokens.append(text)
         if self._attempt.run.emitter is not None:
             self._attempt.emit("token", text=text)
 

@@ -6,6 +6,7 @@ import logging
 from ilmek.runtime.node.failures.summaries import carried_by
 from ilmek.runtime.node.replay.keys import Keys
 from ilmek.runtime.node.replay.setbacks import Setbacks
+from ilmek.runtime.node.stopping import is_stop
 from ilmek.runtime.scope.scopes import Blame, Halt, TaskScope
 from ilmek.runtime.thread.waits import close_waits_under
 from ilmek.storage.journal import kinds
@@ -53,9 +54,11 @@ def _settle_journal(
     if error is None:
         keys.check_awaited()
     unasked = keys.unasked() if is_replay else []
-    if unasked and error is None and not keys.violation:
+    if unasked and error is None and not keys.violation and keys.stopped_at is None:
         keys.check_all_asked(unasked)
-    if setbacks is not None:
+    if setbacks is not None and keys.stopped_at is not None and is_stop(error) and not keys.violation:
+        setbacks.record()  # nothing will be tried again
+    elif setbacks is not None:
         setbacks.conclude(error, unasked)
     if error is None and not keys.violation and draft.journal.open:
         for key, entry in list(keys.entries.items()):

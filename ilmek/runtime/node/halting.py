@@ -85,7 +85,15 @@ class Parking:
             use = self.parked.get(owner_key(entry.key))
         else:
             use = self._calls.get("/".join(entry.task.split("/")[: path.count("/") + 2]))
-        if use is not None and use.key in self.parked and use.waiter is not None and not use.waiter.done():
+        if use is not None:
+            self._wake(use)
+
+    def wake_all(self) -> None:
+        for use in list(self.parked.values()):
+            self._wake(use)
+
+    def _wake(self, use: KeyUse) -> None:
+        if use.key in self.parked and use.waiter is not None and not use.waiter.done():
             self.remove(use)
             self._task.run.waking = None
             use.waiter.set_result(None)

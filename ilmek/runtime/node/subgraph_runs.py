@@ -16,5 +16,9 @@ class SubgraphRun(NamedTuple):
     on_commit: Callable[[Head], None]  # called when the subgraph is opened, and before each of its commits
 
 
+class CutShort(Exception):
+    """A stop has kept the subgraph from its end. Nothing of its last superstep is stored, as nothing will follow it."""
+
+
 RunSubgraph = Callable[[SubgraphRun], Awaitable[Head]]
 """The engine's way to run a subgraph. It is handed in, since the engine imports this package."""

@@ -15,6 +15,7 @@ from ilmek.runtime.thread.head import Head
 from ilmek.runtime.thread.lease import Lease
 from ilmek.runtime.thread.listener import Listener
 from ilmek.runtime.thread.waking import Waking
+from ilmek.runtime.thread.watching.stop import Stop
 from ilmek.runtime.thread.writer import Writer
 from ilmek.state import Codec
 from ilmek.storage.journal.fold import Journal
@@ -59,9 +60,11 @@ class RunScope:
     load: Load | None = None  # only a worker's run keeps one
     blamed: dict[int, Blame] = field(default_factory=dict)  # by the id of each exception that has left a node
     listener: Listener = field(init=False)
+    stop: Stop = field(init=False)
 
     def __post_init__(self) -> None:
         self.listener = Listener(self.draft, self.writer)
+        self.stop = self.lease.stop
         self.lease.on_nudge = self.listener.nudge
 
     def dry_copy(self, journal: Journal) -> "RunScope":

@@ -16,6 +16,7 @@ from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
 from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow
 from ilmek.storage.status import Status, status_of
+from ilmek.storage.stopping.marks import without_stop
 
 # The high bits of an entry's `seq` are the revision under which its writer took the thread. So an answer stored
 # during a live run cannot collide with that run's entries, and order needs no clock.
@@ -79,6 +80,8 @@ class Draft:
         self, values: Values[Any], delta: Delta | None, tasks: Sequence[Task], *, completed: bool = False
     ) -> None:
         """Stage a checkpoint with an empty journal. The old one's pauses and timers are dropped."""
+        if not completed:  # new input or a fork, which an earlier stop was not meant for
+            self.row = without_stop(self.row)
         seq = self.fork.seq if self.fork else None
         resumes_subgraphs = self.fork is not None and self.journal.has_subgraphs()
         self.checkpoints.append(

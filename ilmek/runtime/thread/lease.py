@@ -1,4 +1,4 @@
-"""A run's hold on its thread: renewing it, and learning that it is lost."""
+"""A run's hold on its thread: renewing it, and learning that it is lost or that the thread is stopped."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,16 @@ from typing import NoReturn
 from ilmek.aio import outlast
 from ilmek.errors import LeaseLostError, StorageError
 from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.watching.lookout import Lookout
+from ilmek.runtime.thread.watching.stop import Stop
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import retrying
+from ilmek.storage.details import DetailedRows
+from ilmek.storage.rows import ThreadRow
+from ilmek.storage.stopping.marks import is_stopped
 
-_LONGEST_RENEWAL_GAP = 2.0  # also how long a quiet run takes to notice `cancel`
+_LONGEST_RENEWAL_GAP = 2.0  # without a lookout, also how long a quiet run takes to notice `cancel`
+_WATCH_FROM = 0.025  # seconds; a shorter run learns of any change when its release is refused
 
 
 class Lease:
@@ -21,7 +27,9 @@ class Lease:
     def __init__(self, draft: Draft, token: str, claimed: float, on_lost: Callable[[], None]) -> None:
         """`claimed` is the monotonic time from before the claim was sent, so the lease lasts at least from then."""
         self.token = token
+        self.thread_id = draft.row.thread_id
         self.error: Exception | None = None
+        self.stop = Stop(draft)
         self.on_nudge: Callable[[], None] = lambda: None
         self._draft = draft
         self._store = draft.store
@@ -30,12 +38,40 @@ class Lease:
         self._renewed = claimed
         self._timer: asyncio.TimerHandle | None = None
         self._renewal: asyncio.Task[None] | None = None
+        self._lookout: Lookout | None = None
+        self._is_closed = False
 
     def keep(self) -> None:
         """Renew in the background until `close`."""
         if self._store is not None:
             local_of(self._store).holders[self.token] = self
+            self._timer = self._loop.call_later(min(_WATCH_FROM, self._store.lease / 3), self._watch, self._store)
+
+    def _watch(self, store: Checkpointer) -> None:
+        """The run is not a short one."""
         self._schedule_renewal()
+        if self._lookout is None and store.extension(DetailedRows) is not None:
+            self._lookout = Lookout.of(store)
+            self._lookout.add(self)
+
+    def see(self, row: ThreadRow | None) -> None:
+        """The lookout has read the thread's row."""
+        ours = self._draft.row
+        if self._store is None or self.error is not None or ours.lease != self.token or self._is_closed:
+            return
+        if row is None or row.lease != self.token:
+            self._start_renewal(self._store)  # which fails, and finds out why
+        elif row.revision > ours.revision:
+            if is_stopped(row):
+                self.stop.spread()
+            self.on_nudge()
+
+    def tell_of_stop(self, revision: int) -> None:
+        """May be called from another thread. It is noted at once, so that no further step begins unaware."""
+        if revision > self._draft.row.revision:
+            self.stop.is_asked = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.stop.spread)
 
     def revoke(self, cause: str) -> None:
         """May be called from another thread. The error is set at once, so that no further step begins."""
@@ -49,6 +85,8 @@ class Lease:
             self._loop.call_soon_threadsafe(self.on_nudge)
 
     def _schedule_renewal(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         if self._store is not None:
             gap = min(self._store.lease / 3, _LONGEST_RENEWAL_GAP)
             self._timer = self._loop.call_later(
@@ -57,6 +95,7 @@ class Lease:
 
     async def close(self) -> None:
         self._on_lost = self.on_nudge = lambda: None
+        self._is_closed = True
         if self._store is not None:
             local_of(self._store).holders.pop(self.token, None)
         if self._renewal is not None and not self._renewal.done():
@@ -65,6 +104,8 @@ class Lease:
         if self._timer is not None:
             self._timer.cancel()
         self._timer = self._renewal = None
+        if self._lookout is not None:
+            await self._lookout.remove(self)
 
     def lose(self, error: Exception) -> None:
         if self.error is None:
@@ -73,8 +114,6 @@ class Lease:
 
     def _start_renewal(self, store: Checkpointer) -> asyncio.Task[None]:
         if self._renewal is None or self._renewal.done():
-            if self._timer is not None:
-                self._timer.cancel()
             self._renewal = self._loop.create_task(self._renew(store))
         return self._renewal
 
@@ -87,7 +126,7 @@ class Lease:
             self.lose(error)
         else:
             self._renewed = started
-            self._schedule_renewal()
+            self._watch(store)
 
     @property
     def is_sure(self) -> bool:

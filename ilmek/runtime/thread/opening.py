@@ -13,6 +13,7 @@ from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.damage import check_status, incompatible, reading
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.rows import Loaded, ThreadRow
+from ilmek.storage.stopping.marks import is_stopped
 
 
 async def open_thread(
@@ -38,6 +39,8 @@ async def open_thread(
     else:
         with reading(thread_id):
             journal = reader.fold(loaded)
+        if is_stopped(row):
+            journal.close_waits()
     draft = Draft(store, row, loaded.now, head, journal)
     if not is_cached:
         cache_state(draft)

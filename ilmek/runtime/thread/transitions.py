@@ -6,14 +6,15 @@ from ilmek.logs import log
 from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import commit, next_revision
-from ilmek.storage.details import details_of
+from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
 from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
-from ilmek.storage.rows import Loaded, PauseRow, Transition
+from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
+from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
 
 _PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.CHECKPOINT})
 
@@ -45,7 +46,7 @@ async def commit_draft(
         error = old.error if work is Work.FAILED else None
     status, due_at = standing_of(draft, work, is_held=is_held)
     row = next_revision(
-        old,
+        _with_marks(draft, work),
         version=max(old.version, draft.head.checkpoint.version),
         status="running" if work is Work.CLAIMED else status,  # readers work out "stalled" from the lease
         lease=lease,
@@ -69,6 +70,17 @@ async def commit_draft(
     if lease is None:
         cache_state(draft)
     return True
+
+
+def _with_marks(draft: Draft, work: Work) -> ThreadRow:
+    """The row, with what a stop needs to know of the unfinished work."""
+    row = draft.row
+    if not draft.head.tasks and work is not Work.CLAIMED:
+        return without_stop(row)
+    if work is Work.HANDED_OFF and not is_stopped(row) and may_have_begun_tasks(row, draft.status):
+        is_new = any(each.seq == each.scope for each in draft.checkpoints)
+        return row if is_new else with_details(row, begun=draft.head.checkpoint.scope)
+    return row
 
 
 def _inbox_rows(draft: Draft, tokens: set[str]) -> list[PauseRow]:

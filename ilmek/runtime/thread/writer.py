@@ -12,6 +12,7 @@ from ilmek.storage.damage import reading
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.rows import CheckpointRow, EntryRow
 from ilmek.storage.status import Work
+from ilmek.storage.stopping.marks import is_stopped
 
 _BATCH_CHARACTERS = 2**24
 
@@ -106,6 +107,8 @@ class Writer:
                 draft.journal.apply(entry)
         if news:
             self.on_news(news)
+        if is_stopped(draft.row):
+            self._lease.stop.spread()
 
     async def _flush_for_others(self) -> None:
         waiters: list[asyncio.Future[None]] = []

@@ -42,6 +42,7 @@ class Details(TypedDict, total=False):
     after: str  # the key of a forgotten failure that this operation followed
     handles: bool  # it was begun while the node was handling that failure
     in_order: bool  # it was given up before that failure came
+    stopped: bool  # the task's result is no return, but the stop's doing
     since: int  # the `seq` at which a task halted
 
 

@@ -46,7 +46,7 @@ def fate_of(rows: Iterable[EntryRow], name: object) -> Fate | None:
             elif is_same:  # another question has its key now
                 place, fate = None, Fate("withdrawn")
         elif is_same and fate is not None:
-            if kind in (kinds.WITHDRAWN, kinds.FORGOTTEN):
+            if kind in (kinds.WITHDRAWN, kinds.FORGOTTEN, kinds.STOPPED):
                 place, fate = None, Fate("withdrawn")
             elif kind == kinds.HEARD:
                 fate = fate._replace(was_heard=True)

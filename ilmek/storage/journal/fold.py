@@ -6,12 +6,12 @@ from pydantic_core import from_json
 
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details, Entry
-from ilmek.storage.journal.paths import Address
+from ilmek.storage.journal.paths import Address, owner_key
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.rows import EntryRow
 
 _ASIDES = frozenset({kinds.EXEMPT, kinds.HEARD, kinds.REPORT, kinds.SIGNED})
-_TOO_LATE = frozenset({kinds.WITHDRAWN, kinds.TIMEOUT})
+_TOO_LATE = frozenset({kinds.WITHDRAWN, kinds.TIMEOUT, kinds.STOPPED})
 
 
 class Journal:
@@ -81,6 +81,12 @@ class Journal:
             self._pauses.pop(address, None)
             self._deadlines.pop(address, None)
         return wait
+
+    def close_waits(self) -> None:
+        """For a stopped thread. Only steps' backoffs stay open, since an undo must still wait for its next attempt."""
+        for address in [address for address in self.open if owner_key(address[1]) == address[1]]:
+            self._close(address)
+        self.listed.clear()
 
     def extended(self, rows: Sequence[EntryRow]) -> "Journal":
         """A copy, with these later entries applied. This journal must not change afterwards."""

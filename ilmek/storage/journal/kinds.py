@@ -15,6 +15,7 @@ TIMEOUT: Final = "timeout"
 TIMER: Final = "timer"
 SLEPT: Final = "slept"
 WITHDRAWN: Final = "withdrawn"  # a pause or timer that the node no longer waits for
+STOPPED: Final = "stopped"  # an operation of any kind that raised `Stopped`, with the text that it had emitted
 UNDOING: Final = "undoing"  # a saga's final failure, with the keys of its undos
 
 # How a task ended, under the key OUTCOME, while its superstep is unfinished.
@@ -23,6 +24,7 @@ RESULT: Final = "result"
 HALTED: Final = "halted"
 
 WOKE: Final = "woke"  # the node made an operation after a wait of its own, while a step was in flight
+FINISHING: Final = "finishing"  # a step was in flight when its run learned of a stop
 CHECKPOINT: Final = "checkpoint"  # of a subgraph, with the call's path as its task
 FORGOTTEN: Final = "forgotten"  # removes the key
 
@@ -40,5 +42,5 @@ CALL_KINDS: Final = frozenset({CALL, FAILURE, ABANDONED})
 PAUSE_KINDS: Final = frozenset({PAUSE, ANSWER, TIMEOUT, WITHDRAWN})
 TIMER_KINDS: Final = frozenset({TIMER, SLEPT, WITHDRAWN})
 SAGA_KINDS: Final = frozenset({UNDOING})
-KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | SAGA_KINDS
-KINDS: Final = KEYED_KINDS | {RESULT, HALTED, WOKE, CHECKPOINT, FORGOTTEN, EXEMPT, HEARD, REPORT, SIGNED}
+KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | SAGA_KINDS | {STOPPED}
+KINDS: Final = KEYED_KINDS | {RESULT, HALTED, WOKE, FINISHING, CHECKPOINT, FORGOTTEN, EXEMPT, HEARD, REPORT, SIGNED}

@@ -29,6 +29,10 @@ def wakeup_key(key: str) -> str:
     return f"{key} woke"
 
 
+def finishing_key(key: str) -> str:
+    return f"{key} finishing"
+
+
 def owner_key(key: str) -> str:
     """The key of the operation that a key belongs to: the step for its backoff, else the key itself."""
     name, mark, number = key.rpartition("#")

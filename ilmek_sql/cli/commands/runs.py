@@ -1,4 +1,4 @@
-"""`answer`, `cancel` and `worker`, which move threads on."""
+"""`answer`, `stop`, `cancel` and `worker`, which move threads on."""
 
 import asyncio
 import logging
@@ -90,8 +90,28 @@ async def report(invocation: Invocation, thread_id: str, run: Awaitable[ilmek.Re
 
 @command()
 @click.argument("thread_id", metavar="THREAD")
+async def stop(invocation: Invocation, thread_id: str) -> None:
+    """Ask a thread to wind down.
+
+    Its steps in flight finish, its sagas undo, and it ends as cancelled. If no run holds it, a worker does that.
+    """
+    async with invocation.checkpointer() as checkpointer:
+        before = await existing_thread(checkpointer, thread_id)
+        await checkpointer.stop(thread_id)
+        status = (await existing_thread(checkpointer, thread_id)).status
+    if status in FINISHED:
+        outcome = f"{'was already' if before.status in FINISHED else 'is'} {status}"
+    elif status == "running":
+        outcome = "was asked to stop, and its run is winding down"
+    else:
+        outcome = f"was asked to stop, and is {status} until a worker or `ilmek recover` continues it"
+    invocation.output.result(f'Thread "{thread_id}" {outcome}.', thread_id=thread_id, status=status)
+
+
+@command()
+@click.argument("thread_id", metavar="THREAD")
 async def cancel(invocation: Invocation, thread_id: str) -> None:
-    """Stop a thread and drop its pauses and timers."""
+    """Cut a thread off, and drop its pauses and timers."""
     async with invocation.checkpointer() as checkpointer:
         before = await existing_thread(checkpointer, thread_id)
         await checkpointer.cancel(thread_id)

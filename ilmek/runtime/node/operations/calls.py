@@ -8,9 +8,9 @@ from ilmek.arguments import MAX_CALL_DEPTH
 from ilmek.errors import LimitError
 from ilmek.graphs.compiled import Graph
 from ilmek.runtime.node.attempt import Attempt
-from ilmek.runtime.node.operations.operation import Operation, Waiting
+from ilmek.runtime.node.operations.operation import CUT_SHORT, Operation, Waiting
 from ilmek.runtime.node.replay.arguments import digest_call
-from ilmek.runtime.node.subgraph_runs import SubgraphRun
+from ilmek.runtime.node.subgraph_runs import CutShort, SubgraphRun
 from ilmek.runtime.scope.scopes import GraphScope, Halt
 from ilmek.runtime.scope.tracing import NO_SPAN
 from ilmek.runtime.thread.head import Head
@@ -62,8 +62,15 @@ class SubgraphCall(Operation):
         self._path = call_path(attempt.task.path, twin.key)  # the dry pass goes on with the twin's subgraph
         return twin if self._ends(twin) else None
 
+    def is_cut_short(self) -> bool:
+        """A subgraph that has begun is entered again, for its own tasks to wind down. No other begins."""
+        return self._path not in self.attempt.run.draft.journal.tasks
+
     async def perform(self) -> Any:
-        head, halt = await self._run(), self.use.halt
+        try:
+            head, halt = await self._run(), self.use.halt
+        except CutShort:
+            return CUT_SHORT
         assert halt is not None
         if not head.tasks:
             return head.values.view()

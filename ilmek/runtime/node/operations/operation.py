@@ -16,7 +16,8 @@ from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import current_block
 from ilmek.runtime.node.dry_passes import dry_pass
 from ilmek.runtime.node.failures.records import load_failure
-from ilmek.runtime.node.operations.giving_up import Abandonable, wait_on
+from ilmek.runtime.node.operations.giving_up import wait_on
+from ilmek.runtime.node.operations.stopping import Stoppable
 from ilmek.runtime.node.replay.code import Asker, find_asker
 from ilmek.runtime.node.replay.deploys import Suspect
 from ilmek.runtime.node.replay.keys import Setback
@@ -25,6 +26,8 @@ from ilmek.runtime.scope.tracing import NO_SPAN
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import LAST, Details, Entry
 
+_ENDS_ANY = kinds.GIVEN_UP_KINDS | {kinds.FAILURE, kinds.STOPPED}
+
 
 class Waiting(NamedTuple):
     """An outcome that has yet to come from outside the run."""
@@ -32,10 +35,13 @@ class Waiting(NamedTuple):
     halt: Halt
 
 
-class Operation(Abandonable, ABC):
+CUT_SHORT = Waiting(Halt())
+"""What `perform` gives when a stop has ended the operation, which then raises `Stopped`."""
+
+
+class Operation(Stoppable, ABC):
     what: ClassVar[str]  # for messages, as in "a step"
     entry_kinds: ClassVar[frozenset[str]]
-    is_undo: ClassVar[bool] = False
 
     def __init__(self, attempt: Attempt, key: str) -> None:
         self.attempt = attempt
@@ -122,11 +128,13 @@ class Operation(Abandonable, ABC):
                 while True:
                     if recorded is not None:
                         outcome = await self._replay(recorded)
+                    elif self.has_effect:
+                        outcome = await self._perform_effect()
                     else:
-                        outcome = await (self._perform_effect() if self.has_effect else self.perform())
+                        outcome = CUT_SHORT if self.meets_stop() else await self.perform()
                     if type(outcome) is not Waiting:
                         return self.accept(outcome)
-                    await self._park(outcome.halt)
+                    await (self._wait_despite_stop(outcome) if attempt.run.stop.is_asked else self._park(outcome.halt))
                     recorded = self._recorded()
             except asyncio.CancelledError as cancellation:
                 if use.setback is None and self._give_up(cancellation):
@@ -145,12 +153,12 @@ class Operation(Abandonable, ABC):
         """The entry that holds the outcome. It is looked up again, since an answer may have come meanwhile."""
         entry = self.attempt.keys.entries.get(self.use.key)
         if entry is not None and (entry.kind not in self.entry_kinds or entry.details.get("dropped")):
-            entry = None
+            entry = entry if entry.kind == kinds.STOPPED else None
         self.use.entry = entry
         return entry if entry is not None and self._ends(entry) else None
 
     def _ends(self, entry: Entry) -> bool:
-        return entry.kind == kinds.FAILURE or entry.kind in kinds.GIVEN_UP_KINDS or self.is_finished(entry)
+        return entry.kind in _ENDS_ANY or self.is_finished(entry)
 
     # Replaying
 
@@ -162,6 +170,8 @@ class Operation(Abandonable, ABC):
             last = self.last_entry(entry)
             self._take_turn(last.rank, last.details.get("failed_at", last.at))
             await self._wait_turn(insist=True)
+        if entry.kind == kinds.STOPPED:
+            raise self._stopped(entry)
         if waiting := await self.check_recorded(entry):
             return waiting
         if entry.kind == kinds.FAILURE:
@@ -190,10 +200,12 @@ class Operation(Abandonable, ABC):
                     attempt.setbacks.warn_of_handler(use.key)
                 if not run.lease.is_sure:
                     await run.lease.confirm()
-                outcome = await self.perform()
+                use.is_performing = not (run.stop.is_asked and self.meets_stop())
+                outcome = await self.perform() if use.is_performing else CUT_SHORT
         except Exception as error:
             if error is attempt.keys.violation:
                 raise
+            self.note_failed_attempt()
             failure, rank = error, run.draft.next_seq()
             details = Details() if self._is_alone else Details(failed_at=run.draft.now())
             self.finish(rank)
@@ -237,6 +249,13 @@ class Operation(Abandonable, ABC):
             elif attempt.is_live and not attempt.cancelled_wait:
                 attempt.parking.remove(use)
             raise
+
+    async def _wait_despite_stop(self, outcome: Waiting) -> None:
+        """Only a backoff may, such as an undo's. An effect begun before the stop is performed again, to meet it."""
+        if outcome is CUT_SHORT or not self.has_effect:
+            await self._record_stop()
+        elif self._has_met_stop:
+            await self._park(outcome.halt)
 
     async def _stand_still(self) -> NoReturn:
         """Wait to be cancelled, since the attempt is about to halt."""

@@ -7,10 +7,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ilmek.aio import resolve_future
 from ilmek.arguments import checked_seconds
 from ilmek.graphs.control import Retry, retry_delay
 from ilmek.runtime.node.failures.summaries import summary_of
-from ilmek.runtime.node.operations.operation import Operation, Waiting
+from ilmek.runtime.node.operations.operation import CUT_SHORT, Operation, Waiting
 from ilmek.runtime.node.operations.waits import new_wait
 from ilmek.runtime.scope.scopes import Halt
 from ilmek.runtime.scope.tracing import NO_SPAN
@@ -29,13 +30,18 @@ async def with_retries(step: Operation, retry: Retry, attempt_once: Callable[[],
     last = use.entry
     while True:
         if last is not None:
+            use.is_performing = False
             if waiting := await _back_off(step, last):
                 return waiting
             await attempt.wait_for_stragglers()
             await run.lease.confirm()
+            if step.meets_stop():
+                return CUT_SHORT
+            use.is_performing = True
         try:
             return await attempt_once()
         except Exception as error:
+            step.note_failed_attempt()
             failed = 1 if last is None else last.details["attempts"] + 1
             if step.is_dropped or not attempt.is_live or (delay := retry_delay(retry, failed, error)) is None:
                 raise
@@ -55,6 +61,8 @@ async def with_retries(step: Operation, retry: Retry, attempt_once: Callable[[],
 
 
 async def _back_off(step: Operation, last: Entry) -> Waiting | None:
+    if step.meets_stop():
+        return CUT_SHORT
     attempt, run, due = step.attempt, step.attempt.run, last.details["due"]
     left = max(due - run.draft.now(), 0) / 1e6
     if last.details["delay"] >= _TIMER_FROM and run.draft.store is not None:
@@ -64,6 +72,11 @@ async def _back_off(step: Operation, last: Entry) -> Waiting | None:
         if left:
             wait = new_wait(attempt.task, key, step.use.index, None)._replace(deadline=due)
             return Waiting(Halt(waits={(last.task, key): (kinds.TIMER, wait)}))
-    with NO_SPAN if run.load is None else run.load.counting("backoffs"):
+
+    def hear_stop() -> None:
+        if step.meets_stop():
+            resolve_future(step.use.waiter)
+
+    with NO_SPAN if run.load is None else run.load.counting("backoffs"), run.stop.calling(hear_stop):
         await step.rest(left)
     return None

@@ -38,6 +38,8 @@ class KeyUse:
     step: str = ""  # a step's digests, as in `Details.call`; empty for any other operation
     subgraph: str = ""  # the same for a subgraph call, of its graph's name and its input
     result: tuple[str, str] | None = None  # the kind and JSON of a step's result, once its function has returned
+    is_performing: bool = False  # a stop has come too late to keep its effect from beginning
+    tokens: list[str] | None = None  # what a stoppable step has emitted
     raised: BaseException | None = None
     setback: "Setback | None" = None
     halt: Halt | None = None  # its waits; for a subgraph call, the subgraph's
@@ -65,7 +67,7 @@ def never_awaited(task: TaskScope, use: KeyUse) -> GraphError:
 
 
 class Keys:
-    __slots__ = ("_journal", "_task", "_users", "asked", "counts", "uses", "violation")
+    __slots__ = ("_journal", "_task", "_users", "asked", "counts", "stopped_at", "uses", "violation")
 
     def __init__(self, task: TaskScope) -> None:
         self._task = task
@@ -74,6 +76,7 @@ class Keys:
         self._users: dict[str, asyncio.Task[Any]] = {}
         self.uses: list[KeyUse] = []
         self.asked: dict[str, KeyUse] = {}
+        self.stopped_at: int | None = None  # how many operations the node had made when it first got `Stopped`
         self.violation: BaseException | None = None  # fails the task, and stops its steps, even if the node catches it
 
     @property
@@ -95,7 +98,7 @@ class Keys:
         self.counts[key] = number + 1
         key = f"{key}#{number}"
         entry = self._journal.tasks.get(task.path, _NO_ENTRIES).get(key)
-        if entry is not None and entry.kind not in expected:
+        if entry is not None and entry.kind not in expected and entry.kind != kinds.STOPPED:
             if task.run.options.strict:
                 raise self.violate(
                     f'recorded "{key}" as {_NAMES[entry.kind]} and now uses it for {what}; use a new key'

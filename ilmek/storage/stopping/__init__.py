@@ -1,0 +1,1 @@
+"""Asking a thread to stop, and the storage by which a live run in another process learns of it."""
