@@ -34,6 +34,7 @@ from ilmek.runtime.api import Run, recover, resume, resume_keyed, run
 from ilmek.runtime.inspect import get_thread, history
 from ilmek.runtime.node.context import Context, current_context
 from ilmek.runtime.node.operations.steps import idempotency_key
+from ilmek.runtime.node.signed import Signed
 from ilmek.runtime.repair import forget_step, set_step, update_state
 from ilmek.runtime.scope.options import RunOptions
 from ilmek.state import ABSENT, Append, LastWrite, Lossy, Merge, Overwrite, Reduce, Remove, Update, Upsert
@@ -83,6 +84,7 @@ __all__ = [
     "RunOptions",
     "Send",
     "SerializationError",
+    "Signed",
     "Snapshot",
     "StateMutationError",
     "StepError",

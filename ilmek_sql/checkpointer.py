@@ -24,6 +24,7 @@ from ilmek_sql.extensions.attachments import SQLAttachments
 from ilmek_sql.extensions.batches import SQLRowBatches
 from ilmek_sql.extensions.counts import SQLCounts
 from ilmek_sql.extensions.hints import SQLHintRelay
+from ilmek_sql.extensions.pause_records import SQLPauseRecords
 from ilmek_sql.extensions.tags import SQLTags
 from ilmek_sql.extensions.tails import SQLJournalTails
 from ilmek_sql.queries import pages, statements
@@ -108,6 +109,7 @@ class SQLCheckpointer(Checkpointer):
             DetailedRows(),
             SQLHintRelay(self._client),
             SQLTags(self._client),
+            SQLPauseRecords(self._client),
             *tails,
         )
 

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from uuid import UUID
 
-from ilmek.arguments import checked_name
 from ilmek.errors import ThreadStateError
 from ilmek.graphs.compiled import Graph, S
 from ilmek.results import Thread
+from ilmek.runtime.call.people import sign
 from ilmek.runtime.call.repairs import Target, encode_by_hand, find_step, make_room
 from ilmek.runtime.call.requests import busy
 from ilmek.runtime.scope.options import checked_thread, read_options
@@ -19,16 +19,17 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details
 from ilmek.storage.journal.paths import Address
+from ilmek.storage.people.actors import Actor, checked_actor
 from ilmek.storage.rows import Loaded
 from ilmek.storage.status import Work
 
 
 async def update_state(
-    graph: Graph[S], update: object, *, thread_id: str | UUID, checkpointer: Checkpointer
+    graph: Graph[S], update: object, *, by: str | Actor | None = None, thread_id: str | UUID, checkpointer: Checkpointer
 ) -> Thread[S]:
     """Fold an update as a new checkpoint, and run nothing. The status, the waiting tasks and their steps stay."""
     thread_id = checked_thread(graph, thread_id, checkpointer)
-    writes = graph._schema.read_input(update)
+    actor, writes = checked_actor(by), graph._schema.read_input(update)
     while True:
         loaded, draft = await _open_to_change(graph, checkpointer, thread_id)
         if any(wait.token for wait in draft.journal.asked.values()):
@@ -43,6 +44,8 @@ async def update_state(
         if draft.head.upgraded:
             draft.forget_results(draft.head)
         draft.mark(values, delta)
+        if actor is not None:
+            sign(draft, actor.id, "update_state")
         if await commit_draft(draft):
             return thread_of(draft)
 
@@ -53,7 +56,7 @@ async def set_step(
     value: object,
     *,
     task: str | None = None,
-    by: str | None = None,
+    by: str | Actor | None = None,
     deps: Any = None,
     thread_id: str | UUID,
     checkpointer: Checkpointer,
@@ -83,7 +86,7 @@ async def forget_step(
     key: str,
     *,
     task: str | None = None,
-    by: str | None = None,
+    by: str | Actor | None = None,
     thread_id: str | UUID,
     checkpointer: Checkpointer,
 ) -> Thread[S]:
@@ -101,10 +104,10 @@ async def _repair(
     checkpointer: Checkpointer,
     thread_id: str,
     target: Target,
-    by: str | None,
+    by: str | Actor | None,
     stage: Callable[[Draft, Address, Details], Awaitable[None]],
 ) -> Thread[S]:
-    by = None if by is None else checked_name(by, "by")
+    actor = checked_actor(by)
     while True:
         loaded, draft = await _open_to_change(graph, checkpointer, thread_id)
         address = find_step(draft, loaded.entries, target)
@@ -113,7 +116,7 @@ async def _repair(
         make_room(draft, address)
         # The step was waiting for its next attempt. With that timer gone, nothing else would wake the thread.
         needs_run = len(draft.journal.open) < waits and draft.status in ("sleeping", "interrupted")
-        await stage(draft, address, {} if by is None else {"by": by})
+        await stage(draft, address, {} if actor is None else {"by": actor.id})
         if draft.row.lease is not None:
             await fence_out(checkpointer, loaded)
         elif await commit_draft(draft, Work.HANDED_OFF if needs_run else None):

@@ -2,6 +2,7 @@
 
 from ilmek.storage.details import DetailedRow, DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails
+from ilmek.storage.people.records import PauseRecords
 from ilmek.storage.people.tags import TagQuery, TagRow, Tags
 from ilmek.storage.port import TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
@@ -20,6 +21,7 @@ __all__ = [
     "Extension",
     "JournalTails",
     "Loaded",
+    "PauseRecords",
     "PauseRow",
     "RowBatches",
     "TagQuery",

@@ -18,13 +18,14 @@ from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of
 from ilmek.storage.local import Local
 from ilmek.storage.people.actors import Actor
 from ilmek.storage.people.filters import Page, read_pauses, read_threads
+from ilmek.storage.people.records import find_pause
 from ilmek.storage.people.tags import untag_pauses
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
 from ilmek.storage.stopping.asking import ask_to_stop
 from ilmek.storage.stopping.marks import without_stop
-from ilmek.storage.upkeep.retention import every_thread, expired_threads, prune_thread
+from ilmek.storage.upkeep.retention import entry_dropper, every_thread, expired_threads, prune_thread
 from ilmek.storage.upkeep.stats import ThreadCount, count_threads
 
 
@@ -98,8 +99,12 @@ class Checkpointer(Port):
         page = []
         for row in rows:
             with reading(row.thread_id):
-                page.append(pending_of(Wait.load(row.document), row.thread_id))
+                page.append(pending_of(Wait.load_from_inbox(row.document), row.thread_id))
         return page
+
+    async def find_pause(self, token: str) -> Pending | None:
+        """The pause that has this token, open or closed, as it was last asked; `None` once it has been pruned."""
+        return await find_pause(self, token)
 
     async def threads(
         self,
@@ -188,19 +193,22 @@ class Checkpointer(Port):
         thread_id: str | UUID | None = None,
         keep: int = 1,
         *,
+        keep_answers: bool = False,
         dry_run: bool = False,
         on_progress: Callable[[], object] | None = None,
     ) -> int:
         """Drop all but the newest `keep` checkpoints of one thread or of all, with their journals; say how many.
 
-        `dry_run` only counts. `on_progress` is called after each thread.
+        `keep_answers` leaves who answered what in the journal. `dry_run` only counts. `on_progress` is called after
+        each thread.
         """
         checked_count(keep, "keep")
+        drop_entries = entry_dropper(self, keep_answers)
         dropped = 0
 
         async def prune(row: ThreadRow) -> None:
             nonlocal dropped
-            dropped += await prune_thread(self, row, keep, dry_run)
+            dropped += await prune_thread(self, row, keep, dry_run, drop_entries)
             if on_progress:
                 on_progress()
 

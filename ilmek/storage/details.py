@@ -14,7 +14,7 @@ class ThreadDetails(TypedDict, total=False):
 
     labels: dict[str, str]
     started_by: str
-    assigns: bool  # one of its pauses has named people, and so had tags that must go when it closes
+    assigns: bool  # one of its pauses has had assignees, and so tags that must go when it closes
     stop: bool  # the unfinished work is to wind down
     begun: int  # the scope of a superstep whose tasks may have begun, although the status no longer says so
 

@@ -41,6 +41,11 @@ class Pending(_Listing):
     created_at: datetime
     deadline: datetime | None = None
     rejected: str | None = None
+    assignees: list[str] | None = None
+    exclude: list[str] = []
+
+    def __hash__(self) -> int:  # a frozen model would hash the lists too
+        return hash(self.token)
 
 
 class ThreadInfo(_Listing):
@@ -99,6 +104,8 @@ def pending_of(wait: Wait, thread_id: str) -> Pending:
         created_at=to_datetime(wait.created_at),
         deadline=None if wait.deadline is None else to_datetime(wait.deadline),
         rejected=wait.rejected,
+        assignees=list(wait.assignees) or None,
+        exclude=list(wait.exclude),
     )
 
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
-from ilmek.storage.people.memory import MemoryTags
+from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
 
@@ -62,10 +62,11 @@ class InMemoryCheckpointer(Checkpointer):
         self._pauses: dict[str, PauseRow] = {}
         self._epoch = time.time_ns() - time.monotonic_ns()
         self._tags = MemoryTags(self._lock, self._now, self._by_id, self._pauses, MemoryAttachment)
+        self._records = MemoryPauseRecords(self._lock, self._by_uid, self._pauses)
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
-        return (_Attachments(self), DetailedRows(), self._tags, *tails)
+        return (_Attachments(self), DetailedRows(), self._tags, self._records, *tails)
 
     def _now(self) -> int:
         return (self._epoch + time.monotonic_ns()) // 1000

@@ -2,6 +2,7 @@
 
 from ilmek.testing.batches import BatchesSuite
 from ilmek.testing.details import DetailsSuite
+from ilmek.testing.pause_records import PauseRecordsSuite
 from ilmek.testing.port import PortSuite
 from ilmek.testing.tags import TagsSuite
 
@@ -12,6 +13,7 @@ class CheckpointerSuite(
     PortSuite,
     DetailsSuite,
     TagsSuite,
+    PauseRecordsSuite,
     BatchesSuite,
 ):
     """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.

@@ -19,11 +19,11 @@ async def every(read: Callable[..., Awaitable[list[T]]], **filters: Any) -> Asyn
         after = page[-1]
 
 
-async def merged(lists: list[AsyncIterator[T]], key: Callable[[T], Any]) -> AsyncIterator[T]:
+async def merged(lists: list[AsyncIterator[T]], key: Callable[[T], Any], reverse: bool = False) -> AsyncIterator[T]:
     """Merge sorted lists into one sorted list."""
     heads = {each: head for each in lists if (head := await anext(each, None)) is not None}
     while heads:
-        first = min(heads, key=lambda each: key(heads[each]))
+        first = (max if reverse else min)(heads, key=lambda each: key(heads[each]))
         yield heads.pop(first)
         if (head := await anext(first, None)) is not None:
             heads[first] = head

@@ -6,12 +6,15 @@ import os
 import re
 import shlex
 import sys
-from typing import Any, get_args, get_type_hints
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import click
 from pydantic_core import from_json
 
-from ilmek import ThreadInfo
+from ilmek import Actor, ThreadInfo
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 STATUSES: tuple[str, ...] = get_args(get_type_hints(ThreadInfo)["status"])
 FINISHED = ("done", "cancelled")
@@ -69,6 +72,35 @@ def statuses(text: str) -> list[str]:
                 f'"{word}" is not a status; use {", ".join(STATUSES)}, or the groups failed and unfinished'
             )
     return [status for word in words for status in _STATUS_WORDS[word]]
+
+
+def label_pairs(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in texts:
+        name, mark, value = text.partition("=")
+        if not mark or not name:
+            raise click.BadParameter(f'"{text}" is not a label; write its name and value, as in tenant=acme')
+        if labels.setdefault(name, value) != value:
+            raise click.BadParameter(f'"{name}" is given twice, and a label has one value')
+    return labels
+
+
+def label_option(help: str) -> Callable[[F], F]:
+    return click.option("--label", "labels", multiple=True, callback=label_pairs, metavar="NAME=VALUE", help=help)
+
+
+def by_option(work: F) -> F:
+    return click.option("--by", metavar="NAME", help="Who does this, for the journal.")(work)
+
+
+def group_option(work: F) -> F:
+    return click.option("--group", "groups", multiple=True, metavar="NAME", help="A group of theirs; repeatable.")(work)
+
+
+def actor_of(name: str | None, groups: Sequence[str], option: str) -> Actor | None:
+    if name is None and groups:
+        raise click.UsageError(f"--group goes with {option} NAME.")
+    return None if name is None else Actor(name, groups)
 
 
 def json_value(text: str, what: str) -> Any:

@@ -182,11 +182,12 @@ def checkpoint_removal(sql: Statements) -> sa.ClauseElement:
     )
 
 
-def entry_removal(sql: Statements) -> sa.ClauseElement:
+def entry_removal(sql: Statements, spared: Sequence[str] = ()) -> sa.ClauseElement:
     journal, other = sql.tables.journal, sql.tables.journal.alias()
     address = "rowid" if sql.dialect.name == "sqlite" else "ctid"
     batch: sa.Select[Any] = sa.select(sa.literal_column(address)).select_from(other)
     batch = batch.where(other.c.uid == number("uid"), other.c.scope < number("before")).limit(number("limit"))
+    batch = batch.where(*(other.c.kind != sa.literal(kind, sa.Text) for kind in spared))
     if sql.dialect.name == "sqlite":
         return journal.delete().where(sa.literal_column(address).in_(batch))
     return journal.delete().where(sa.literal_column(address) == sa.any_(sa.func.array(batch.scalar_subquery())))

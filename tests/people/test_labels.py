@@ -67,15 +67,19 @@ async def test_filters_combine_and_page_in_both_directions(checkpointer):
         assert await listed(read, newest_first=True, limit=2, after=first[-1]) == ["t4", "t3"]
 
 
-async def test_a_later_call_adds_and_changes_labels_also_for_open_pauses(on, checkpointer):
+async def test_a_later_call_adds_labels_and_only_run_changes_one(on, checkpointer):
     g = side_by_side(a=ask, b=ask)
     first, second = (await run(g, labels={**ACME, "kind": "refund"}, **on)).pending
     with pytest.raises(ResumeError):
         await resume_keyed(g, {"unknown": True}, labels={"lost": "yes"}, **on)
-    await resume_keyed(g, {first.token: True}, labels={**OTHER, "urgent": "yes"}, **on)
-    labels = {"tenant": "other", "kind": "refund", "urgent": "yes"}
+    with pytest.raises(ArgumentError, match='label "tenant", which only run may change'):
+        await resume_keyed(g, {first.token: True}, labels=OTHER, **on)
+    await resume_keyed(g, {first.token: True}, labels={**ACME, "urgent": "yes"}, **on)
+    labels = {"tenant": "acme", "kind": "refund", "urgent": "yes"}
     assert [info.labels for info in await checkpointer.threads(labels=labels)] == [labels]
     assert await checkpointer.pending(labels=labels) == [second]
+    result = await run(g, labels=OTHER, discard="always", **on)
+    assert await checkpointer.pending(labels=labels | OTHER) == result.pending
     assert await checkpointer.pending(labels=ACME) == await checkpointer.threads(labels=ACME) == []
 
 
@@ -87,7 +91,7 @@ async def test_labels_given_beside_a_live_run_outlast_it(on, checkpointer):
         await ctx.interrupt(key="next")
 
     g = side_by_side(a=eager, b=gate.node)
-    holder = await gate.hold(run(g, labels=ACME, **on))
+    holder = await gate.hold(run(g, **on))
     await until(checkpointer.pending)
     await resume(g, True, labels=OTHER, **on)
     gate.opened.set()

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from ilmek.graphs.compiled import Graph
-from ilmek.runtime.call.people import mark, sign
+from ilmek.runtime.call.people import mark, refuse_new_values, sign
 from ilmek.runtime.call.refusals import NotOpen, explain
 from ilmek.runtime.call.requests import Answer, Recover, Request, Start, Verdict, busy
 from ilmek.runtime.scope.options import Options
@@ -36,6 +36,8 @@ class Admission:
         draft, verdict = await self._decide()
         by, labels = self._options.by, self._options.labels
         if (by is not None or labels) and verdict is not Verdict.NOTHING:
+            if not isinstance(self._request, Start):
+                refuse_new_values(draft, labels)
             mark(draft, by, labels)
             if by is not None and not isinstance(self._request, Answer):  # an answer's own entry names its giver
                 sign(draft, by.id, "run" if isinstance(self._request, Start) else "recover")

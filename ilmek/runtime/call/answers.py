@@ -1,4 +1,4 @@
-"""Checking an answer against its pause's schema before it is stored, when the node's own type is not at hand."""
+"""Checking an answer before it is stored, when the node is not at hand: who gives it, and whether it fits."""
 
 import json
 import re
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema, from_json, to_json
 
-from ilmek.errors import InvalidAnswerError
+from ilmek.errors import InvalidAnswerError, ResumeError
 from ilmek.state import encode_answer
+from ilmek.storage.journal.entries import Details
 from ilmek.storage.journal.waits import Wait
+from ilmek.storage.people.actors import Actor, names_of
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -18,13 +20,36 @@ if TYPE_CHECKING:
 _LONGEST_FOR_BACKTRACKING = 200  # characters
 
 
-def checked_answer(pause: Wait, answer: object) -> str:
+def checked_answer(pause: Wait, answer: object, by: Actor | None) -> str:
+    if why := _why_forbidden(pause, by):
+        raise ResumeError(f'the answer to "{pause.id}" is forbidden: {why}. No answer was stored', reason="forbidden")
     text = encode_answer(answer, pause.answer_schema is not None, f'the answer to "{pause.id}"')
     if pause.answer_schema is not None and (misfit := misfit_of(pause.answer_schema, text)):
         raise InvalidAnswerError(
             f'the answer to "{pause.id}" does not fit its answer_schema {misfit}. The pause is still open'
         )
     return text
+
+
+def answer_details(pause: Wait, by: Actor | None, request_id: str | None) -> Details:
+    details = Details() if by is None else Details(by=by.id)
+    if request_id and pause.answer_schema is not None:  # the id is freed if a replay finds that the answer does not fit
+        details["request"] = request_id
+    return details
+
+
+def _why_forbidden(pause: Wait, by: Actor | None) -> str | None:
+    if not (pause.assignees or pause.exclude or pause.signed):
+        return None
+    if by is None:
+        return "this pause must know who answers; pass by="
+    names = names_of(by)
+    if not names.isdisjoint(pause.exclude):
+        return f'this pause excludes "{by.id}", so someone else must answer'
+    if pause.assignees and names.isdisjoint(pause.assignees):
+        hint = "" if by.groups else "; for a member of a group, pass by=Actor(id, groups=[...])"
+        return f'neither "{by.id}" nor a group of theirs is among its assignees, which must match exactly{hint}'
+    return None
 
 
 def misfit_of(schema: dict[str, Any], text: str) -> str | None:

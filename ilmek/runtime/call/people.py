@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ilmek.errors import ArgumentError
 from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.commits import required
 from ilmek.storage.details import DetailedRows, details_of, with_details
@@ -13,6 +14,17 @@ from ilmek.storage.people.tags import TagRow, Tags, pause_tags, thread_tags
 def sign(draft: Draft, by: str, call: str) -> None:
     """Stage an entry that says who made a call, such as "run", in the superstep that the call began or continued."""
     draft.record("", call, kinds.SIGNED, details={"by": by})
+
+
+def refuse_new_values(draft: Draft, labels: Mapping[str, str]) -> None:
+    """Only `run` may change a label, so that whoever answers cannot move a thread to their own tenant by accident."""
+    stored = details_of(draft.row).get("labels", {})
+    for name, value in labels.items():
+        if stored.get(name, value) != value:
+            raise ArgumentError(
+                f'thread "{draft.row.thread_id}" has another value for the label "{name}", which only run may change; '
+                "leave the label out, since the thread keeps those that it has. Nothing was stored"
+            )
 
 
 def mark(draft: Draft, by: Actor | None, labels: Mapping[str, str]) -> None:

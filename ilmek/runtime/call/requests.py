@@ -7,7 +7,7 @@ from typing import Any
 
 from ilmek.errors import IlmekError, ResumeError, ThreadBusyError, ThreadStateError
 from ilmek.graphs.compiled import Graph
-from ilmek.runtime.call.answers import checked_answer
+from ilmek.runtime.call.answers import answer_details, checked_answer
 from ilmek.runtime.call.refusals import NotOpen, no_such_pause
 from ilmek.runtime.scope.load import WorkerSlot
 from ilmek.runtime.scope.options import Options
@@ -18,7 +18,6 @@ from ilmek.runtime.thread.views import head_id
 from ilmek.runtime.thread.waits import fire_timers
 from ilmek.state import rereadable
 from ilmek.storage.journal import kinds
-from ilmek.storage.journal.entries import Details
 from ilmek.storage.journal.paths import Address
 from ilmek.storage.journal.undos import name_undos, warn_of_dropped_undos
 from ilmek.storage.journal.waits import Wait
@@ -91,7 +90,7 @@ class Answer:
         given = self._match(pauses, draft) if self.keyed else self._only(pauses, options.thread_id)
         # If another call writes first, the retry must answer these very pauses, not later ones with the same ids.
         self.answers, self.keyed = {pauses[address].token: answer for address, answer in given.items()}, True
-        texts = {address: checked_answer(pauses[address], answer) for address, answer in given.items()}
+        texts = {address: checked_answer(pauses[address], answer, options.by) for address, answer in given.items()}
         if (
             draft.row.lease is None or draft.fork is not None
         ):  # while a run holds the thread, only it writes checkpoints
@@ -99,9 +98,7 @@ class Answer:
         self.answered = {draft.journal.open[address].token: address for address in texts}
         self.is_eager = any(pauses[address].eager for address in texts)
         for address, text in texts.items():
-            # Keep the request id: if a later replay finds that the answer does not fit its type, the id is freed.
-            request_id = None if pauses[address].answer_schema is None else options.request_id
-            draft.record(*address, kinds.ANSWER, text, Details(request=request_id) if request_id else None)
+            draft.record(*address, kinds.ANSWER, text, answer_details(pauses[address], options.by, options.request_id))
         if (len(texts) < len(pauses) and not self.is_eager) or draft.status == "running":
             return Verdict.STORE
         fire_timers(draft)

@@ -1,6 +1,6 @@
 """What a node can ask of its run."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Generic, TypeVarTuple, overload
@@ -18,7 +18,8 @@ from ilmek.runtime.node.operations.races import Race, first_of
 from ilmek.runtime.node.operations.sagas import Saga
 from ilmek.runtime.node.operations.steps import Step, uuid_of
 from ilmek.runtime.node.operations.stoppable_steps import StoppableStep
-from ilmek.runtime.node.operations.waits import Asking, Pause, Question, Sleep
+from ilmek.runtime.node.operations.waits import Asking, Pause, Question, Sleep, checked_people
+from ilmek.runtime.node.signed import unsigned
 from ilmek.runtime.node.working import working
 from ilmek.state import codec_for, shown_json
 from ilmek.storage.details import details_of
@@ -172,6 +173,8 @@ class Context(Generic[Deps]):
         answer_type: type[T],
         timeout: float | timedelta | None = None,
         eager: bool = False,
+        assignees: Iterable[str] | None = None,
+        exclude: Iterable[str | None] = (),
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def interrupt(
@@ -182,6 +185,8 @@ class Context(Generic[Deps]):
         answer_type: object = None,
         timeout: float | timedelta | None = None,
         eager: bool = False,
+        assignees: Iterable[str] | None = None,
+        exclude: Iterable[str | None] = (),
     ) -> Coroutine[Any, Any, Any]: ...
     def interrupt(
         self,
@@ -191,21 +196,25 @@ class Context(Generic[Deps]):
         answer_type: object = None,
         timeout: float | timedelta | None = None,
         eager: bool = False,
+        assignees: Iterable[str] | None = None,
+        exclude: Iterable[str | None] = (),
     ) -> Coroutine[Any, Any, Any]:
         """Wait for a person. The run ends as `interrupted`; once answered, the node replays and gets the answer here.
 
         Raises `InterruptTimeout` instead if `timeout` passes first. With `eager`, its answer continues this task
-        at once, while other pauses stay open.
+        at once, while other pauses stay open. Only the ids and groups in `assignees` may answer, and none in `exclude`.
         """
         self._require_checkpointer("ctx.interrupt")
         where = f'the answer_type of a pause in node "{self.node}"'
+        answer_type, signed = unsigned(answer_type)
         codec = None if answer_type is None or answer_type is Any else codec_for(answer_type, where)
         schema = codec.json_schema(where) if codec else None
         delay = None if timeout is None else checked_delay(timeout, "timeout")
         shown = from_json(shown_json(payload, f'the payload of a pause in node "{self.node}"'))
         if not isinstance(eager, bool):
             raise ArgumentError(f"eager must be True or False, not {eager!r}")
-        return Question(Pause(self._attempt, key, delay, Asking(shown, codec, schema, eager)))
+        asking = Asking(shown, codec, schema, eager, *checked_people(assignees, exclude), signed)
+        return Question(Pause(self._attempt, key, delay, asking))
 
     def sleep(self, key: str, duration: float | timedelta) -> Coroutine[Any, Any, None]:
         """End the run as `sleeping`. Once the time has passed, `recover` or a worker replays the node past here."""

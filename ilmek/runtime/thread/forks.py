@@ -49,7 +49,7 @@ def stage_branch(draft: Draft, fork: Fork) -> None:
     draft.begin_superstep(head.values, None, head.tasks)
     draft.checkpoints[-1] = head.checkpoint = head.checkpoint._replace(last_entry=last_entry)
     now, entries = draft.now(), [Entry.load(row) for row in fork.entries]
-    tokens = iter(new_tokens(sum(entry.kind == kinds.PAUSE for entry in entries), head.checkpoint.scope))
+    tokens = iter(new_tokens(sum(entry.kind == kinds.PAUSE for entry in entries), draft.row.uid, head.checkpoint.scope))
     for entry in entries:
         if entry.kind == kinds.PAUSE:
             entry = entry._replace(value=Wait.load(entry.value).opened(next(tokens), now).dump())

@@ -57,6 +57,8 @@ async def commit_draft(
     )
     inbox = set(draft.journal.tokens)
     opened = _inbox_rows(draft, inbox - draft.inbox) if inbox else []
+    if opened and any(draft.journal.open[draft.journal.tokens[pause.token]].assignees for pause in opened):
+        row = with_details(row, assigns=True)
     # Copies, since a live run may stage more during the write.
     checkpoints, entries, attachments = draft.checkpoints[:], draft.entries[:], draft.attachments[:]
     transition = Transition(row, checkpoints, entries, opened, list(draft.inbox - inbox), request_id)
@@ -98,7 +100,7 @@ def _inbox_tags(draft: Draft, transition: Transition) -> list[Attachment]:
     added = [
         TagRow(row.uid, wait.token, tag, wait.created_at)
         for wait in (journal.open[journal.tokens[pause.token]] for pause in transition.opened)
-        for tag in pause_tags(details.get("labels", {}))
+        for tag in pause_tags(details.get("labels", {}), wait.assignees, wait.exclude if wait.assignees else ())
     ]
     return untag_pauses(store, row, transition.closed) + ([tags.tagging(added)] if added else [])
 

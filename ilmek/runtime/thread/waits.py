@@ -14,7 +14,7 @@ def open_waits(draft: Draft, waits: Mapping[Address, tuple[str, Wait]]) -> None:
     """Stage each wait under its kind of entry. A new pause gets its token, and its timeout starts now."""
     in_order, now = sorted(waits.items(), key=lambda item: item[1][1].order), draft.now()
     for token, (address, (kind, wait)) in zip(
-        new_tokens(len(in_order), draft.head.checkpoint.scope), in_order, strict=True
+        new_tokens(len(in_order), draft.row.uid, draft.head.checkpoint.scope), in_order, strict=True
     ):
         is_new_pause = kind == kinds.PAUSE and not wait.token
         draft.record(*address, kind, (wait.opened(token, now) if is_new_pause else wait).dump())

@@ -11,8 +11,7 @@ from ilmek.storage.journal.entries import Entry
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.rows import EntryRow
 
-_SCOPE_DIGITS = 8
-_RANDOM_DIGITS = 32
+_TOKEN = re.compile("(?:[0-9a-f]{24}(?P<uid>[0-7][0-9a-f]{15})|[0-9a-f]{32})(?P<scope>[0-9a-f]{8})")
 
 
 class Fate(NamedTuple):
@@ -20,18 +19,24 @@ class Fate(NamedTuple):
     was_heard: bool = False  # a live run gave the answer to its node
 
 
-def new_tokens(count: int, scope: int) -> list[str]:
+def new_tokens(count: int, uid: int, scope: int) -> list[str]:
     """Sorted, because the inbox orders the pauses of one instant by token, and should show them in task order.
 
-    Each ends with its superstep's scope, so that a spent one is found without reading the whole journal.
+    Each ends with its thread's uid and its superstep's scope, so that a spent one is found with no index of its own.
     """
-    return sorted(f"{secrets.token_hex(_RANDOM_DIGITS // 2)}{scope:0{_SCOPE_DIGITS}x}" for _ in range(count))
+    return sorted(f"{secrets.token_hex(12)}{uid:016x}{scope:08x}" for _ in range(count))
 
 
 def scope_of(name: object) -> int | None:
     """The scope that a token ends with. `None` for a pause's id, and for a token of the first release."""
-    is_token = isinstance(name, str) and re.fullmatch(f"[0-9a-f]{{{_RANDOM_DIGITS + _SCOPE_DIGITS}}}", name)
-    return int(str(name)[_RANDOM_DIGITS:], 16) if is_token else None
+    match = _TOKEN.fullmatch(name) if isinstance(name, str) else None
+    return int(match["scope"], 16) if match else None
+
+
+def uid_of(token: str) -> int | None:
+    """`None` for a token that older code made."""
+    match = _TOKEN.fullmatch(token)
+    return int(match["uid"], 16) if match and match["uid"] else None
 
 
 def fate_of(rows: Iterable[EntryRow], name: object) -> Fate | None:

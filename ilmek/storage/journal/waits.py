@@ -1,10 +1,12 @@
 """What is stored of a pause or a timer."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 from pydantic_core import from_json, to_json
 
-_NEWER = ("eager", "code")  # fields that the first release does not know, and refuses
+# Fields that the first release does not know. It refuses the thread, and so takes no answer that it cannot check.
+_NEWER = ("eager", "code", "assignees", "exclude", "signed")
 
 
 class Wait(NamedTuple):
@@ -23,6 +25,9 @@ class Wait(NamedTuple):
     rejected_request: str | None = None
     eager: bool = False  # its task continues as soon as it is answered or due, even beside a step in flight
     code: str = ""  # a digest of the code that asked
+    assignees: Sequence[str] = ()  # empty if anyone may answer
+    exclude: Sequence[str] = ()
+    signed: bool = False  # the node wants to know who answered
 
     def dump(self) -> str:
         fields = self._asdict()
@@ -32,8 +37,21 @@ class Wait(NamedTuple):
         return to_json(fields).decode()
 
     def dump_for_inbox(self) -> str:
-        """Without the newer fields: one row that the first release cannot read would break its whole listing."""
-        return to_json(self._asdict(), exclude=set(_NEWER)).decode()
+        """Without the newer fields: one row that the first release cannot read would break its whole listing.
+
+        No listing reads `order`, so the people whom a pause names are stored in its place.
+        """
+        fields = self._asdict()
+        if self.assignees or self.exclude:
+            fields["order"] = {"assignees": self.assignees, "exclude": self.exclude}
+        return to_json(fields, exclude=set(_NEWER)).decode()
+
+    @classmethod
+    def load_from_inbox(cls, text: str) -> "Wait":
+        wait = cls.load(text)
+        if not isinstance(people := cast(object, wait.order), dict):
+            return wait
+        return wait._replace(order=[], assignees=people["assignees"], exclude=people["exclude"])
 
     @classmethod
     def load(cls, text: str) -> "Wait":

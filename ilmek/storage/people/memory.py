@@ -1,15 +1,17 @@
-"""Tags for the backend that keeps threads in this process."""
+"""Tags and records of pauses, for the backend that keeps threads in this process."""
 
 import heapq
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from typing import Protocol, TypeVar
 
 from ilmek.storage.extensions import Attachment
+from ilmek.storage.people.records import PauseRecords
 from ilmek.storage.people.tags import TagQuery, TagRow, Tags
-from ilmek.storage.rows import PauseRow, ThreadRow
+from ilmek.storage.rows import EntryRow, PauseRow, ThreadRow
 from ilmek.storage.status import status_of
 
 Row = TypeVar("Row")
@@ -17,6 +19,7 @@ Row = TypeVar("Row")
 
 class StoredThread(Protocol):
     row: ThreadRow
+    journals: dict[int, dict[int, EntryRow]]  # by scope and `seq`
 
 
 class MemoryTags(Tags):
@@ -92,6 +95,31 @@ class MemoryTags(Tags):
             has_all = all(any(name in each for each in sets) for sets in wanted[1:])
             if has_all and name in rows and not any(name in each for each in unwanted):
                 yield rows[name]
+
+
+class MemoryPauseRecords(PauseRecords):
+    def __init__(
+        self, lock: threading.Lock, threads: Mapping[int, StoredThread], pauses: Mapping[str, PauseRow]
+    ) -> None:
+        self._lock, self._threads, self._pauses = lock, threads, pauses
+
+    async def read_pause(self, token: str) -> PauseRow | None:
+        return self._pauses.get(token)
+
+    async def read_thread_id(self, uid: int) -> str | None:
+        thread = self._threads.get(uid)
+        return thread.row.thread_id if thread else None
+
+    async def drop_entries(self, uid: int, *, before: int, limit: int, spared: Sequence[str]) -> int:
+        with self._lock:
+            journals = self._threads[uid].journals if uid in self._threads else {}
+            old = (row for scope, rows in journals.items() if scope < before for row in rows.values())
+            dropped = list(islice((row for row in old if row.kind not in spared), limit))
+            for row in dropped:
+                del journals[row.scope][row.seq]
+                if not journals[row.scope]:
+                    del journals[row.scope]
+            return len(dropped)
 
 
 def _page(rows: Iterable[Row], order: Callable[[Row], tuple[int, str]], query: TagQuery) -> list[Row]:

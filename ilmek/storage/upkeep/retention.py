@@ -1,10 +1,12 @@
 """Dropping old checkpoints and finished threads, a batch at a time, beside live runs."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
-from ilmek.storage.commits import retrying
+from ilmek.storage.commits import required, retrying
 from ilmek.storage.damage import reading
 from ilmek.storage.deltas import as_snapshot, with_tasks
+from ilmek.storage.people.records import ANSWER_KINDS, PauseRecords
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow
 
@@ -31,7 +33,15 @@ async def expired_threads(port: Port, age: int) -> AsyncIterator[ThreadRow]:
                 yield row
 
 
-async def prune_thread(port: Port, thread: ThreadRow, keep: int, dry_run: bool) -> int:
+def entry_dropper(port: Port, keep_answers: bool) -> Callable[..., Awaitable[int]]:
+    if not keep_answers:
+        return port.drop_entries
+    return partial(required(port, PauseRecords, "keep_answers=").drop_entries, spared=ANSWER_KINDS)
+
+
+async def prune_thread(
+    port: Port, thread: ThreadRow, keep: int, dry_run: bool, drop_entries: Callable[..., Awaitable[int]]
+) -> int:
     """Each stage leaves the thread whole, so a prune may be interrupted or run twice at once."""
     uid = thread.uid
     rows = await retrying(port, port.read_checkpoints, uid, before=None, limit=keep)
@@ -51,6 +61,6 @@ async def prune_thread(port: Port, thread: ThreadRow, keep: int, dry_run: bool) 
     # Checkpoints go first: a fork that still finds its checkpoint must find its journal too.
     while await retrying(port, port.drop_checkpoints, uid, before=oldest.seq, limit=_BATCH) == _BATCH:
         pass
-    while await retrying(port, port.drop_entries, uid, before=oldest.scope, limit=_BATCH) == _BATCH:
+    while await retrying(port, drop_entries, uid, before=oldest.scope, limit=_BATCH) == _BATCH:
         pass
     return count

@@ -87,6 +87,8 @@ def _print_summary(output: Output, info: ThreadInfo) -> None:
         output,
         graph=f"{info.graph}, version {info.version}",
         status=info.status,
+        starter=info.started_by,
+        labels=as_json(info.labels) if info.labels else None,
         created=timestamp(info.created_at),
         updated=timestamp(info.updated_at),
         due=timestamp(info.due_at) if info.due_at else None,
@@ -107,6 +109,8 @@ def print_pauses(output: Output, pauses: Sequence[Pending]) -> None:
             deadline=timestamp(pause.deadline) if pause.deadline else None,
             payload=as_json(pause.payload),
             schema=None if pause.answer_schema is None else as_json(pause.answer_schema),
+            assignees=as_json(pause.assignees) if pause.assignees else None,
+            exclude=as_json(pause.exclude) if pause.exclude else None,
             rejected=pause.rejected,
         )
 
@@ -119,7 +123,7 @@ def _timeline_row(entry: JournalEntry) -> list[str]:
         value = f"last attempt: {entry.value}"
     elif entry.kind == "abandoned":
         value = "" if entry.value is None else f"finished late with {value}"
-    elif entry.kind in ("timeout", "slept", "withdrawn", "forgotten"):
+    elif entry.kind in ("timeout", "slept", "withdrawn", "forgotten") or not entry.task:
         value = ""
     if entry.by is not None:
         value = f"(by {entry.by}) {value}".rstrip()  # first, since a terminal clips the end

@@ -14,8 +14,9 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Only count.")
 @command()
 @click.argument("thread_id", metavar="[THREAD]", required=False)
 @click.option("--keep", type=COUNT, default=1, metavar="N", help="How many of each thread's newest checkpoints stay.")
+@click.option("--keep-answers", is_flag=True, help="Keep who answered what.")
 @_dry_run_option
-async def prune(invocation: Invocation, thread_id: str | None, keep: int, dry_run: bool) -> None:
+async def prune(invocation: Invocation, thread_id: str | None, keep: int, keep_answers: bool, dry_run: bool) -> None:
     """Drop old checkpoints and their journals.
 
     It prunes THREAD, or every thread. State and open pauses stay.
@@ -34,10 +35,12 @@ async def prune(invocation: Invocation, thread_id: str | None, keep: int, dry_ru
             dropped = await invocation.output.with_progress(
                 "Threads",
                 count_threads,
-                lambda advance: checkpointer.prune(keep=keep, dry_run=dry_run, on_progress=advance),
+                lambda advance: checkpointer.prune(
+                    keep=keep, keep_answers=keep_answers, dry_run=dry_run, on_progress=advance
+                ),
             )
         else:
-            dropped = await checkpointer.prune(thread_id, keep, dry_run=dry_run)
+            dropped = await checkpointer.prune(thread_id, keep, keep_answers=keep_answers, dry_run=dry_run)
     sentence = f"{'Would drop' if dry_run else 'Dropped'} {counted(dropped, 'checkpoint')}."
     invocation.output.result(sentence, checkpoints=dropped, dry_run=dry_run)
 

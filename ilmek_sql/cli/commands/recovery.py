@@ -14,7 +14,7 @@ from ilmek_sql.cli.command import Invocation, command, existing_thread
 from ilmek_sql.cli.commands.runs import report, run_options
 from ilmek_sql.cli.failures import NO_SUCH_GRAPH, Failure, summary_of
 from ilmek_sql.cli.pages import each_of, every, merged
-from ilmek_sql.cli.parameters import statuses
+from ilmek_sql.cli.parameters import by_option, statuses
 from ilmek_sql.cli.text import counted
 
 _Outcome = Literal["recovered", "submitted", "skipped", "failed"]
@@ -34,6 +34,7 @@ class _Attempt(BaseModel):
 @click.option("--graph", metavar="NAME", help="With --status: only this graph's.")
 @click.option("--force", is_flag=True, help="With --status: also those whose failure's handler completed a step.")
 @click.option("--submit", is_flag=True, help="Queue the work for a worker.")
+@by_option
 @run_options
 async def recover(
     invocation: Invocation,

@@ -12,7 +12,7 @@ import ilmek
 from ilmek_sql.cli.command import Invocation, command, existing_thread
 from ilmek_sql.cli.commands.details import print_pauses
 from ilmek_sql.cli.failures import Failure, held_by_a_run, summary_of
-from ilmek_sql.cli.parameters import COUNT, FINISHED, json_value, seconds
+from ilmek_sql.cli.parameters import COUNT, FINISHED, actor_of, by_option, group_option, json_value, seconds
 from ilmek_sql.cli.text import in_words
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,6 +32,8 @@ def run_options(work: F) -> F:
 @click.argument("text", metavar="JSON")
 @click.option("--id", "--token", "pause", metavar="ID_OR_TOKEN", help="The pause to answer, if several are open.")
 @click.option("--submit", is_flag=True, help="Store the answer, and leave the run to a worker.")
+@by_option
+@group_option
 @run_options
 async def answer(
     invocation: Invocation, thread_id: str, text: str, pause: str | None, submit: bool, **options: Any
@@ -41,6 +43,7 @@ async def answer(
     JSON is a value such as true, 42, '"some text"' or '{"approve": true}', or - to read it from standard input.
     """
     value = json_value(text, "the answer")
+    options["by"] = actor_of(options["by"], options.pop("groups"), "--by")
     async with invocation.checkpointer() as checkpointer:
         graph = invocation.application.graph((await existing_thread(checkpointer, thread_id)).graph)
         if pause is None and len(await checkpointer.pending(thread_id=thread_id, limit=2)) > 1:
@@ -55,7 +58,8 @@ async def answer(
             try:
                 await report(invocation, thread_id, run.submit() if submit else run)
             except ilmek.ResumeError as error:
-                raise _refused(invocation, thread_id, str(error), error.reason) from error
+                message = str(error).replace("by=Actor(id, groups=[...])", "--group").replace("pass by=", "pass --by")
+                raise _refused(invocation, thread_id, message, error.reason) from error
 
 
 def _refused(invocation: Invocation, thread_id: str, message: str, reason: str) -> Failure:

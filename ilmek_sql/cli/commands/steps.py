@@ -8,13 +8,13 @@ import click
 import ilmek
 from ilmek_sql.cli.command import Invocation, command, existing_thread, shared_options
 from ilmek_sql.cli.failures import Failure, held_by_a_run
-from ilmek_sql.cli.parameters import json_value
+from ilmek_sql.cli.parameters import by_option, json_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _names_a_step(work: F) -> F:
-    work = click.option("--by", metavar="NAME", help="Who does this, for the journal.")(work)
+    work = by_option(work)
     work = click.option("--task", metavar="TASK", help="The step's task, if several have this key.")(work)
     return click.argument("thread_id", metavar="THREAD")(click.argument("key")(work))
 

@@ -2,23 +2,27 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic_core import from_json
 
 from ilmek.aio import Wrapped
-from ilmek.errors import InterruptTimeout
+from ilmek.errors import ArgumentError, InterruptTimeout
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.dry_passes import dry_pass
 from ilmek.runtime.node.failures.summaries import message_of
 from ilmek.runtime.node.operations.operation import Operation, Waiting
 from ilmek.runtime.node.replay.helpers import helpers_of
 from ilmek.runtime.node.replay.keys import never_awaited
+from ilmek.runtime.node.signed import Signed
 from ilmek.runtime.scope.scopes import Halt, TaskScope
 from ilmek.state import Codec
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.journal.waits import Wait
+from ilmek.storage.listings import to_datetime
+from ilmek.storage.people.actors import checked_names
 
 
 def new_wait(task: TaskScope, key: str, index: int, delay: int | None) -> Wait:
@@ -70,6 +74,27 @@ class Asking(NamedTuple):
     codec: Codec | None
     schema: dict[str, Any] | None
     eager: bool
+    assignees: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    signed: bool = False
+
+    def applied_to(self, wait: Wait) -> Wait:
+        """The wait, with what decides which answers it takes."""
+        return wait._replace(
+            answer_schema=self.schema, assignees=self.assignees, exclude=self.exclude, signed=self.signed
+        )
+
+
+def checked_people(assignees: object, exclude: object) -> tuple[Sequence[str], Sequence[str]]:
+    named = () if assignees is None else checked_names(assignees, "assignees")
+    if assignees is not None and not named:
+        raise ArgumentError("assignees is empty, so nobody could answer; pass None to let anyone")
+    if exclude is None or (isinstance(exclude, list | tuple | set) and None in exclude):
+        raise ArgumentError(
+            "exclude has None in place of a name, and would keep nobody out; "
+            "for ctx.started_by, pass by= to the call that creates the thread"
+        )
+    return named, checked_names(exclude, "exclude") if exclude != () else ()
 
 
 class Pause(_WaitOperation):
@@ -110,14 +135,19 @@ class Pause(_WaitOperation):
                 f'nobody answered "{self._stored().id}" in time; catch InterruptTimeout to go on without'
             )
         asking = self._asking
+        if asking.signed and "by" not in entry.details:  # it was asked by code that did not want to know
+            return self._reopen(entry, "the answer must say who gives it")
         try:
             answer = asking.codec.decode(entry.value, "the answer") if asking.codec else from_json(entry.value)
         except Exception as error:  # whatever a validator raises, a bad answer must not leave the thread stuck
-            reopened = self._stored()._replace(answer_schema=asking.schema, rejected=message_of(error))
-            return self._open(reopened._replace(rejected_request=entry.details.get("request")))
+            return self._reopen(entry, message_of(error))
         if not self.is_branch:
             self.acknowledge()
-        return answer
+        return Signed(answer, entry.details["by"], to_datetime(entry.at)) if asking.signed else answer
+
+    def _reopen(self, answer: Entry, why: str) -> Waiting:
+        wait = self._asking.applied_to(self._stored())
+        return self._open(wait._replace(rejected=why, rejected_request=answer.details.get("request")))
 
     def acknowledge(self) -> None:
         """Record that the node took an eager answer which came during this run; its sender polls for that."""
@@ -131,8 +161,8 @@ class Pause(_WaitOperation):
         self.note_give_up(asyncio.CancelledError())
 
     def _new_wait(self) -> Wait:
-        payload, _, schema, eager = self._asking
-        return super()._new_wait()._replace(payload=payload, answer_schema=schema, eager=eager, code=self._asker.digest)
+        asking, wait = self._asking, super()._new_wait()
+        return asking.applied_to(wait._replace(payload=asking.payload, eager=asking.eager, code=self._asker.digest))
 
     def _warn(self, message: str) -> None:
         self.attempt.run.log(logging.WARNING, message, self.use.key, node=self.attempt.task.node.name)
