@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 _MAX_THREADS = 128
 _STUCK_SECONDS = 10.0
+_LONGEST_STRETCH = 0.0005  # seconds; the event loop's own waits are rounded up to a millisecond
 
 T = TypeVar("T")
 
@@ -188,3 +189,20 @@ def last_scheduled(loop: asyncio.AbstractEventLoop) -> object:
     """
     ready = getattr(loop, "_ready", None)
     return UNKNOWN if ready is None else ready[-1] if ready else None
+
+
+class Courtesy:
+    """For work that never waits: says when it should let the event loop run, which takes longer than such work."""
+
+    __slots__ = ("_until",)
+
+    def __init__(self) -> None:
+        self._until = 0.0
+
+    def is_due(self) -> bool:
+        """At once if anything else is ready to run, and often enough for timers and sockets."""
+        task, now = asyncio.current_task(), time.monotonic()
+        if now < self._until and task and not task.cancelling() and last_scheduled(task.get_loop()) is None:
+            return False
+        self._until = now + _LONGEST_STRETCH
+        return True

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
 
+from ilmek.aio import Courtesy
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
@@ -27,6 +28,7 @@ class _Thread:
     checkpoints: list[CheckpointRow] = field(default_factory=list)
     journals: dict[int, dict[int, EntryRow]] = field(default_factory=dict)
     requests: set[str] = field(default_factory=set)
+    courtesy: Courtesy = field(default_factory=Courtesy)
 
     def count_before(self, seq: int | None) -> int:
         return len(self.checkpoints) if seq is None else bisect_left(self.checkpoints, seq, key=_seq)
@@ -190,7 +192,8 @@ class InMemoryCheckpointer(Checkpointer):
         checkpoint: CheckpointRow | None,
         attachments: Sequence[Attachment],
     ) -> bool:
-        await asyncio.sleep(0)  # let other tasks run, as they would with a database
+        if (thread := self._by_uid.get(uid)) is None or thread.courtesy.is_due():
+            await asyncio.sleep(0)  # let other tasks run, as they would with a database
         with self._lock:
             thread = self._by_uid.get(uid)
             if thread is None or thread.row.lease != lease:

@@ -20,7 +20,7 @@ from ilmek.state.codec.limits import check_limits
 from ilmek.state.codec.shape import Shape
 from ilmek.state.hints import MISSING, parameter_annotation, peel
 from ilmek.state.markers import Append, LastWrite, Merge, Removal, Replacement, Upsert
-from ilmek.state.pydantic_internals.blueprints import Blueprint
+from ilmek.state.pydantic_internals.blueprints import Blueprint, Unchecked
 from ilmek.state.pydantic_internals.state_model import Container, ModelParts
 from ilmek.state.refusal import Invalid, Refusal, Unstorable
 from ilmek.state.validator_info import NeedsState
@@ -72,7 +72,7 @@ class Channel:
         if not self.field.exclude:
             return FieldShape(blueprint, self._annotation)
         shape = ExcludedShape(blueprint, self._annotation)
-        shape.field = self.field
+        shape.field, shape.unchecked = self.field, Unchecked()
         return shape
 
     def _find_container(self, blueprint: Blueprint) -> Container | None:

@@ -14,6 +14,7 @@ from ilmek.state.codec.compare import same
 from ilmek.state.codec.limits import check_limits
 from ilmek.state.codec.remarks.form import SURROGATE
 from ilmek.state.codec.remarks.writing import is_plain
+from ilmek.state.pydantic_internals.blueprints import Unchecked
 from ilmek.state.readonly.copies import thaw
 from ilmek.state.refusal import Invalid, Refusal
 from ilmek.state.validator_info import NeedsState
@@ -61,6 +62,7 @@ class Default:
             if validates or not self._escapes_rules(default):
                 return cell_of(*self._shape.encode(default))
             self._shape.unchecked_default = to_json(from_json(self._text(default))), default
+            self._shape.unchecked = Unchecked()  # A value with the default's JSON now reads as the default.
             return cell_of(*self._shape.unchecked_default)
         return None
 

@@ -13,6 +13,7 @@ from ilmek.state.classes import SCALARS, field_names, members, with_members
 from ilmek.state.codec.compare import difference, same
 from ilmek.state.codec.limits import MAX_BYTES, check_limits, too_large
 from ilmek.state.codec.losses import log_dropped_fields, log_dropped_keys
+from ilmek.state.codec.plain import REPLACEMENT, plain_json
 from ilmek.state.codec.remarks.form import has_remarks
 from ilmek.state.codec.remarks.reading import Classes, Reading
 from ilmek.state.codec.remarks.writing import UNREAD, Writer, class_name, writable
@@ -25,7 +26,6 @@ from ilmek.state.refusal import Invalid, Unstorable, clip, invalid, path, reason
 _NO_FORM = "Use plain data or a model in its place, and pass clients, connections and secrets in deps"
 # One pass makes the JSON readable, one finds an SDK's subclasses, and one mends what is inside those.
 _PASSES = 3
-_REPLACEMENT = "\ufffd".encode()  # What Pydantic writes for a lone surrogate in a key.
 
 
 class Shape:
@@ -41,6 +41,7 @@ class Shape:
         self._drops_keys = blueprint.drops_keys()
         self._omits_computed = not blueprint.stores_computed_fields()
         self.classes = blueprint.classes()
+        self.unchecked = blueprint.unchecked()
         aliases = blueprint.aliases()
         self.writes_aliases = aliases.stored
         self._reads_aliases = reads_answers or aliases.stored or not aliases.clash
@@ -49,6 +50,8 @@ class Shape:
 
     def encode(self, value: object) -> tuple[bytes, Any]:
         """The JSON of a value from outside, and the fresh value that it reads as."""
+        if (text := plain_json(value, self.unchecked)) is not None:
+            return text, value if type(value) in SCALARS else from_json(text)
         iterator = check_limits(value)
         try:
             try:
@@ -147,7 +150,7 @@ class Shape:
         """The type's own JSON, unchecked and with no remark."""
         try:
             text = self._dump(value)
-            if has_remarks(text) or (not text.isascii() and _REPLACEMENT in text):
+            if has_remarks(text) or (not text.isascii() and REPLACEMENT in text):
                 text = self._dump(writable(value, keep_bytes=True))
         except Exception:
             try:

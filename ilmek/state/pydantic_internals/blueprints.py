@@ -22,6 +22,9 @@ _CHILDREN = (
 _IMPORT_STRING = ("pydantic._internal._validators", "import_string")
 # Pydantic's default, UTF-8, cannot hold binary data.
 _BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
+_PLAIN_CLASSES: dict[str, set[type]] = {"int": {int}, "str": {str}, "bool": {bool}, "none": {type(None)}}
+_PLAIN_CLASSES |= {"list": {list}, "dict": {dict}, "any": {int, str, bool, type(None), list, dict}}
+_NO_RULES = {"type", "metadata", "strict", "schema", "items_schema", "keys_schema", "values_schema"}
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,19 @@ class Blueprint:
         return any(
             node["type"] in ("function-before", "function-wrap") or node.get("custom_init") for node in self._reachable
         )
+
+    def unchecked(self) -> "Unchecked":
+        """The plain classes that this type takes as they are, since it has no constraint, validator or serializer."""
+        has_text_rules = any(name.startswith("str_") for name in self.config)
+        if has_text_rules or any(node.keys() - _NO_RULES for node in self._reachable):
+            return Unchecked()
+        outer, node = _plain_classes(self.node)
+        if node["type"] not in ("list", "dict", "any"):
+            return Unchecked(outer)
+        inner, item = _plain_classes(node.get("items_schema") or node.get("values_schema") or {"type": "any"})
+        if node.get("keys_schema", {"type": "any"})["type"] not in ("str", "any"):
+            return Unchecked()
+        return Unchecked(outer, inner if item["type"] == "any" else inner - {list, dict})
 
     def aliases(self) -> "Aliases":
         """How the aliases of all the fields in this type relate to their names."""
@@ -143,6 +159,19 @@ class Aliases(NamedTuple):
 
     clash: bool  # An alias is also another field's name, so a reader cannot accept both.
     stored: bool  # Aliases are stored: names would clash or surprise the model's code, and each alias reads back.
+
+
+class Unchecked(NamedTuple):
+    outer: frozenset[type] = frozenset()  # of the value itself
+    inner: frozenset[type] = frozenset()  # of everything in it
+
+
+def _plain_classes(node: CoreSchema) -> tuple[frozenset[type], CoreSchema]:
+    """Those that the node takes, and the node without its `| None`."""
+    if node["type"] == "nullable":
+        classes, node = _plain_classes(node["schema"])
+        return classes | {type(None)}, node
+    return frozenset(_PLAIN_CLASSES.get(node["type"], ())), node
 
 
 def _fields_by_name(node: CoreSchema) -> dict[str, CoreSchema]:
