@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks import connections, upkeep
+from benchmarks import connections, inbox, upkeep
 from benchmarks.engines.ilmek import APPROVAL, CHAT, Chat, Engine
 from benchmarks.harness import database, in_new_process, print_table
 from benchmarks.workloads import SETTLING_STEPS, Pairs, Stopwatch, at_once, check, messages
@@ -147,7 +147,7 @@ async def many_threads(url: str) -> Pairs:
 
 
 EXPERIMENTS = {"fan-out": fan_out, "long-chat": long_chat, "many-threads": many_threads, **upkeep.EXPERIMENTS}
-EXPERIMENTS |= {"step-arguments": step_arguments, **connections.EXPERIMENTS}
+EXPERIMENTS |= {"step-arguments": step_arguments, **connections.EXPERIMENTS, **inbox.EXPERIMENTS}
 
 
 def report(server: PostgresServer, backends: Sequence[str], experiments: Sequence[str]) -> None:

@@ -69,6 +69,9 @@ async def chaos(options, database, directory):
         if options.evidence:
             await keep_evidence(options.evidence, found, fleet.notes, checkpointer)
         found.violations["pauses left in the inbox"] = [pause.thread_id for pause in await checkpointer.pending()]
+        found.violations["tags of closed pauses"] = database.execute(
+            "SELECT name FROM ilmek_tags WHERE name NOT LIKE '%-%'"
+        )
     found.violations["processes that died unasked"] = [*fleet.deaths, *fleet.children]
     piled_up = faults.most_waiting > _WAITING_PER_PROCESS * options.processes
     found.violations["connections piled up behind a lock"] = [faults.most_waiting] * piled_up

@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ilmek import LeaseLostError, ResumeError, StorageError, Worker, resume_keyed, run
+from ilmek import Actor, LeaseLostError, ResumeError, StorageError, Worker, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.queries import statements
 from tests.chaos.ledger import Ledger
 from tests.chaos.workload import ORDER
 
 AT_ONCE = 20
+LABELS = {"tenant": "acme"}
 
 
 class Settings(NamedTuple):
@@ -124,21 +125,26 @@ class Process:
     async def _start_threads(self):
         while True:
             thread = await self._starting.get()
-            call = run(ORDER, {"log": [f"input={thread}"]}, request_id="order", **self._options(thread))
+            named = {"by": "clerk", "labels": LABELS} if thread[-1] in "01234" else {}
+            call = run(ORDER, {"log": [f"input={thread}"]}, request_id="order", **named, **self._options(thread))
             if not await self._make(call, thread, "input", thread):
                 await asyncio.sleep(0.1)
                 self._starting.put_nowait(thread)
 
     async def _answer_some(self, tasks):
         """Every process reads the same inbox, so different answers race for one pause."""
-        pauses = [pause for pause in await self._checkpointer.pending() if pause.token not in self._answering]
+        # A pause with assignees is found only through its tags, so one that lacks them leaves its thread stuck.
+        pauses = await self._checkpointer.pending(actor=Actor("reader", ["staff"]), labels=LABELS)
+        pauses += [pause for pause in await self._checkpointer.pending() if not pause.assignees]
+        pauses = [pause for pause in pauses if pause.token not in self._answering]
         for pause in random.sample(pauses, min(len(pauses), AT_ONCE - len(self._answering))):
             self._answering.add(pause.token)
             tasks.create_task(self._answer(pause))
 
     async def _answer(self, pause):
         answer = secrets.token_hex(6)
-        call = resume_keyed(ORDER, {pause.token: answer}, **self._options(pause.thread_id))
+        by = Actor(f"giver of {answer}", ["staff"]) if pause.assignees else None
+        call = resume_keyed(ORDER, {pause.token: answer}, by=by, **self._options(pause.thread_id))
         with contextlib.suppress(ResumeError):
             await self._make(call, pause.thread_id, pause.payload, answer)
         self._answering.remove(pause.token)

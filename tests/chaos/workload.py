@@ -1,6 +1,6 @@
 """The graph under chaos."""
 
-from ilmek import START, Send, graph
+from ilmek import START, Send, Signed, graph
 from tests.chaos.extras import EXTRAS, extra_of
 from tests.chaos.steps import Declined, recorded, step
 from tests.support.graphs import Log
@@ -35,7 +35,12 @@ async def review(state, ctx):
 
 
 async def approve(state, ctx):
-    return {"log": [f"approve={await ctx.interrupt('approve')}", await step(ctx, "confirm")]}
+    if ctx.started_by is None:
+        answer = await ctx.interrupt("approve")
+    else:
+        signed = await ctx.interrupt("approve", answer_type=Signed[str], assignees=["staff"], exclude=[ctx.started_by])
+        answer = signed.value if signed.by == f"giver of {signed.value}" else "under another's name"
+    return {"log": [f"approve={answer}", await step(ctx, "confirm")]}
 
 
 async def ship(state, ctx):

@@ -193,6 +193,9 @@ GRAPHS = {
         chain("parent", call_a_subgraph),
         chain("forked", reserve, approve, confirm),
         PARCELS,
-        *(chain(name, act) for name in ("abandoned", "woke", "open race", "withdrawn", "retrying", "undoing")),
+        *(
+            chain(name, act)
+            for name in ("abandoned", "woke", "open race", "withdrawn", "assigned", "retrying", "undoing")
+        ),
     )
 }

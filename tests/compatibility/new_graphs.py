@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from ilmek import Retry
+from ilmek import Retry, Signed
 from tests.compatibility.graphs import chain, step
 
 
@@ -48,6 +48,12 @@ async def open_race(ctx):
 async def withdrawn(ctx):
     name, _ = await ctx.first({"answer": ctx.interrupt(key="early"), "checked": step(ctx, "check")})
     return [name, await ctx.interrupt()]
+
+
+@graph_of("assigned")
+async def assigned(ctx):
+    vote = await ctx.interrupt(answer_type=Signed[str], assignees=["approver-1"], exclude=["clerk"])
+    return [vote.value, vote.by, ctx.labels["tenant"]]
 
 
 @graph_of("retrying")

@@ -6,9 +6,10 @@ needs a graph of the same name and nodes in `graphs.GRAPHS`, as an application h
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from unittest.mock import patch
 
-from ilmek import Graph
+from ilmek import Graph, resume
 from ilmek.runtime.thread.draft import Draft
 from tests.compatibility import beginnings, new_graphs
 from tests.compatibility.graphs import ERRORS, GRAPHS
@@ -34,6 +35,10 @@ async def start_an_hour_ago(graph, **options):
     now = Draft.now
     with patch.object(Draft, "now", lambda draft: now(draft) - 3600 * 10**6):
         await beginnings.start(graph, **options)
+
+
+async def answer_by_name(graph, **options):
+    await resume(graph, "yes", by="approver-1", **options)
 
 
 ORDERED = {"log": ["reserve", "1.50 yes", "book yes"], "effects": ["reserve", "quote", "book yes"]}
@@ -87,6 +92,18 @@ ONLY_TODAY = [
     Scenario("woke", new_graphs.woke, "interrupted", ["backup", "yes"], ["backup"]),
     Scenario("open race", new_graphs.open_race, "interrupted", ["answer", "yes"], []),
     Scenario("withdrawn", new_graphs.withdrawn, "interrupted", ["checked", "yes"], ["check"]),
+    Scenario(
+        "signed call", GRAPHS["two questions"], "interrupted", ["yes", "yes"], [], partial(beginnings.start, by="clerk")
+    ),
+    Scenario(
+        "assigned",
+        new_graphs.assigned,
+        "interrupted",
+        ["yes", "approver-1", "acme"],
+        [],
+        partial(beginnings.start, labels={"tenant": "acme"}),
+        answer_by_name,
+    ),
     Scenario("retrying", new_graphs.retrying, "sleeping", ["charge"], ["charge", "charge"], start_an_hour_ago),
     Scenario(
         "undoing", new_graphs.undoing, "error", ["undone"], ["reserve", "ship", "release", "release"], beginnings.fail

@@ -58,12 +58,13 @@ def node_for(actions):
         lines = []
         for action in actions:
             if action == PAUSE:
-                lines.append(await ctx.interrupt())
+                lines.append(await ctx.interrupt(assignees=ctx.deps.assignees))
             elif action == SLEEP:
                 await ctx.sleep("nap", 0)
                 lines.append("slept")
             elif action == RACE:
-                lines.append((await ctx.first({"answer": ctx.interrupt(), "late": ctx.sleep("late", 86_400)}))[1])
+                asked = ctx.interrupt(assignees=ctx.deps.assignees)
+                lines.append((await ctx.first({"answer": asked, "late": ctx.sleep("late", 86_400)}))[1])
             elif action in (GIVE_UP, SAGA):
                 lines.append(await (give_up if action == GIVE_UP else bill_in_vain)(ctx))
             else:
@@ -90,9 +91,11 @@ GRAPH = build()
 class Real:
     """The model's calls, made on a backend."""
 
+    new_tap, assignees = Tap, None
+
     def __init__(self, backend):
         self.backend = backend
-        self.tap = Tap(backend)
+        self.tap = self.new_tap(backend)
         self.thread_id = str(uuid.uuid4())
         self.effects = []
         self.trouble = None
@@ -130,7 +133,7 @@ class Real:
             return (await (call.submit() if submit else call)).status
         except StorageError:
             assert self.tap.dead
-            self.tap = Tap(self.backend)
+            self.tap = self.new_tap(self.backend)
             await lapse(self.backend, self.thread_id)
             raise Crash from None
 
@@ -212,8 +215,8 @@ calls = st.one_of(
 scripts = st.lists(st.tuples(calls, st.booleans()), min_size=6, max_size=14)
 
 
-async def play(script, backends):
-    model, reals = Model(), [Real(backend) for backend in backends]
+async def play(script, backends, real):
+    model, reals = Model(), [real(backend) for backend in backends]
     for (name, *args), moves_on in script:
         if name == "forward":
             name, *args = way_forward(model, *args)
@@ -229,13 +232,13 @@ async def play(script, backends):
     pytest.fail(f"the thread is stuck as {model.status}")
 
 
-def check(backends, examples):
+def check(backends, examples, real=Real):
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
 
         @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
         @given(scripts)
         def agrees(script):
-            runner.run(play(script, backends))
+            runner.run(play(script, backends, real))
 
         try:
             agrees()
