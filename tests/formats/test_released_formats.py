@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from ilmek import history, recover, resume_keyed, run
+from ilmek import history, recover, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
 from tests.formats.threads import ORDERS, PAYOUTS, World
+from tests.people.payments import FOUR_EYES, ONE, TWO
 from tests.support.processes import ROOT
 
 
@@ -39,7 +40,7 @@ async def test_stored_threads_finish_and_repeat_nothing(revision, database_url):
         assert snapshots[0].state.log == ["hi", "çay\0"] * 2
         assert snapshots[0].state.prices == {1: Decimal("1.50"), 3: Decimal("1.50")}
 
-        [pause] = await checkpointer.pending()
+        [pause] = await checkpointer.pending(graph="orders")
         assert (pause.id, pause.token) == ("item#2:contract/a#0/sign:interrupt#0", stored["token"])
         signed = await resume_keyed(ORDERS, {pause.token: "signed"}, thread_id="paused", **options)
         assert signed.state.log == ["pick 0", "declined 3", "draft+signed", "çay\0"]
@@ -64,3 +65,15 @@ async def test_a_stored_saga_keeps_its_race_and_runs_only_the_undos_that_are_lef
     async with SQLCheckpointer(database_url) as checkpointer:
         result = await recover(PAYOUTS, thread_id="undoing", checkpointer=checkpointer, deps=world)
     assert (result.state.log, world.effects) == (["approved", "yes", "declined"], ["refund", "release"])
+
+
+@pytest.mark.parametrize("revision", REVISIONS[1:])
+async def test_a_stored_approval_keeps_its_people_and_is_found_by_its_tags(revision, database_url):
+    restore(database_url, revision, json.loads(Path(__file__).with_name(f"{revision}.json").read_text())["tables"])
+    async with SQLCheckpointer(database_url) as checkpointer:
+        [info] = await checkpointer.threads(started_by="clerk", labels={"tenant": "acme"})
+        [pause] = await checkpointer.pending(actor=TWO, labels=info.labels)
+        assert (pause.exclude, await checkpointer.pending(actor=ONE)) == (["clerk", ONE.id], [])
+        result = await resume(FOUR_EYES, True, by=TWO, thread_id=info.thread_id, checkpointer=checkpointer)
+        assert [entry.by for entry in await checkpointer.journal(info.thread_id)] == ["clerk", *result.state.log]
+        assert await checkpointer.find_pause(pause.token) == pause

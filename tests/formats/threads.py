@@ -16,9 +16,10 @@ from typing import Annotated
 
 from pydantic import BaseModel
 
-from ilmek import START, Append, Command, Merge, Retry, Send, graph, idempotency_key, resume_keyed, run
+from ilmek import START, Append, Command, Merge, Retry, Send, graph, idempotency_key, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
+from tests.people.payments import FOUR_EYES, ONE
 from tests.support.clock import movable_clock
 from tests.support.graphs import until
 
@@ -132,6 +133,13 @@ async def write_payout(checkpointer):
     assert (await running).status == "sleeping"
 
 
+async def write_approval(checkpointer):
+    """Labels, tags, a signed call and answer, and an open pause with assignees."""
+    on = {"thread_id": "half approved", "checkpointer": checkpointer}
+    await run(FOUR_EYES, by="clerk", labels={"tenant": "acme"}, **on)
+    await resume(FOUR_EYES, True, by=ONE, **on)
+
+
 async def write(path):
     world = World(is_up=False)
     async with SQLCheckpointer(f"sqlite:///{path}") as checkpointer:
@@ -146,6 +154,7 @@ async def write(path):
             await run(ORDERS, {"plan": "pay"}, thread_id="failed", **options)
         await write_payout(checkpointer)
         [pause] = await checkpointer.pending()
+        await write_approval(checkpointer)
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.row_factory = sqlite3.Row
         names = [name for [name] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]

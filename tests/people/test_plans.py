@@ -63,4 +63,4 @@ async def test_sqlite(sqlite_url, analysed):
         await driver.reader.call(lambda raw: raw.set_progress_handler(count, 100))
         async for _ in read_in_every_way(checkpointer):
             steps.append(0)
-    assert PAGE < max(steps) * 100 < 3_000 * PAGE, max(steps)
+    assert PAGE < max(steps) * 100 < 4 * ROWS  # a scan takes more steps of the virtual machine for each row
