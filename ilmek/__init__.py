@@ -31,7 +31,7 @@ from ilmek.graphs.mermaid import to_mermaid
 from ilmek.graphs.specs import from_spec, to_spec
 from ilmek.results import Result, Snapshot, Thread
 from ilmek.runtime.api import Run, recover, resume, resume_keyed, run
-from ilmek.runtime.inspect import get_thread, history
+from ilmek.runtime.inspect import get_thread, history, wait_thread
 from ilmek.runtime.node.context import Context, current_context
 from ilmek.runtime.node.operations.steps import idempotency_key
 from ilmek.runtime.node.signed import Signed
@@ -115,4 +115,5 @@ __all__ = [
     "to_mermaid",
     "to_spec",
     "update_state",
+    "wait_thread",
 ]

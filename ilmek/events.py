@@ -1,11 +1,13 @@
 """The events of a streamed run. More types may be added, so ignore those that you do not know."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer
 from pydantic_core import to_jsonable_python
 
+from ilmek.errors import ArgumentError
 from ilmek.results import Result
 from ilmek.storage.listings import Pending
 from ilmek.storage.status import Status
@@ -49,7 +51,8 @@ class _Event(BaseModel):
     run_id: str
     thread_id: str
     ns: tuple[str, ...]  # the `ctx.call`s that lead to the graph this came from; empty at the root
-    seq: int  # from 1, with no gaps before filtering
+    seq: int  # from 1, with no gaps before filtering; stored events skip some
+    cursor: int = 0  # of a stored event: it grows within the thread, with gaps
 
 
 class _NodeEvent(_Event):
@@ -143,10 +146,10 @@ class NodeRetry(_NodeEvent):
 
 
 class NodeEnd(_NodeEvent):
-    """A task returned this update. It is validated, and not yet committed."""
+    """A task returned this update. It is validated, and not yet committed. A stored event has `None`."""
 
     type: Literal["node_end"] = "node_end"
-    update: dict[str, Any]
+    update: dict[str, Any] | None
 
 
 class NodeError(_NodeEvent):
@@ -178,7 +181,7 @@ class Interrupt(_Event):
 
 
 class RunEnd(_Event):
-    """The last event. `result` is `None` if the run lost its lease or its database."""
+    """The last event. `result` is `None` if the run lost its lease or its database, and in a stored event."""
 
     type: Literal["run_end"] = "run_end"
     status: Status
@@ -205,3 +208,13 @@ Event = (
     | RunEnd
 )
 """Any event. Comparing `type` narrows it."""
+
+EVENT_TYPES: dict[str, type[Event]] = {kind.model_fields["type"].default: kind for kind in get_args(Event)}
+
+
+def checked_types(types: Collection[str]) -> frozenset[str]:
+    """Naming none asks for all."""
+    for name in types:
+        if not isinstance(name, str) or name not in EVENT_TYPES:
+            raise ArgumentError(f"unknown event type {name!r}; the types are {', '.join(EVENT_TYPES)}")
+    return frozenset(types or EVENT_TYPES)

@@ -25,6 +25,7 @@ class Result(Generic[S]):
     thread_id: str
     run_id: str
     checkpoint_id: str
+    cursor: int = 0  # subscribe after it for the events that `state` does not yet hold
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +40,8 @@ class Thread(Generic[S]):
     thread_id: str
     checkpoint_id: str
     failure: Failure | None = None
+    cursor: int = 0  # subscribe after it for the events that `state` does not yet hold
+    start_cursor: int = 0  # or after this, for all those of the work that is queued or running
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -23,6 +23,7 @@ from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.extensions.attachments import SQLAttachments
 from ilmek_sql.extensions.batches import SQLRowBatches
 from ilmek_sql.extensions.counts import SQLCounts
+from ilmek_sql.extensions.events import SQLEvents
 from ilmek_sql.extensions.hints import SQLHintRelay
 from ilmek_sql.extensions.pause_records import SQLPauseRecords
 from ilmek_sql.extensions.tags import SQLTags
@@ -108,6 +109,7 @@ class SQLCheckpointer(Checkpointer):
             SQLRowBatches(self._client),
             DetailedRows(),
             SQLHintRelay(self._client),
+            SQLEvents(self._client),
             SQLTags(self._client),
             SQLPauseRecords(self._client),
             *tails,

@@ -18,23 +18,40 @@ from ilmek.state import Schema, parameter_annotation, peel
 
 
 def graph(
-    name: str, state: type[S], /, *, version: int = 1, upgrades: Mapping[int, Upgrade] | None = None
+    name: str,
+    state: type[S],
+    /,
+    *,
+    version: int = 1,
+    upgrades: Mapping[int, Upgrade] | None = None,
+    publish: bool = False,
 ) -> "GraphBuilder[S]":
     """Start a graph whose state is this model.
 
-    `upgrades[n]` turns version n's state, as plain JSON, into that of version n + 1.
+    `upgrades[n]` turns version n's state, as plain JSON, into that of version n + 1. With `publish`, the events of
+    every run are stored, for `Checkpointer.subscribe`.
     """
-    return GraphBuilder(name, state, version=version, upgrades=upgrades)
+    return GraphBuilder(name, state, version=version, upgrades=upgrades, publish=publish)
 
 
 class GraphBuilder(Generic[S]):
     """Collects nodes and edges, in any order. Each method returns the builder."""
 
     def __init__(
-        self, name: str, state: type[S], /, *, version: int = 1, upgrades: Mapping[int, Upgrade] | None = None
+        self,
+        name: str,
+        state: type[S],
+        /,
+        *,
+        version: int = 1,
+        upgrades: Mapping[int, Upgrade] | None = None,
+        publish: bool = False,
     ) -> None:
         self._name = checked_name(name, "graph name")
         self._version = checked_count(version, "version")
+        if not isinstance(publish, bool):
+            raise GraphError(f'graph "{name}" has publish={publish!r}; pass True or False')
+        self._publish = publish
         if upgrades is not None and not isinstance(upgrades, Mapping):
             raise GraphError(f'the upgrades of graph "{name}" must be a dict from each older version to its function')
         self._upgrades = dict(upgrades or {})
@@ -120,6 +137,7 @@ class GraphBuilder(Generic[S]):
             MappingProxyType(dict(self._upgrades)),
             MappingProxyType(dict(self._nodes)),
             MappingProxyType({source: tuple(ways) for source, ways in exits.items()}),
+            publish=self._publish,
         )
 
     def _check_ends(self, way: Edge | Router) -> None:

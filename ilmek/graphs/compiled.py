@@ -77,6 +77,7 @@ class Graph(Generic[S]):
     _nodes: Mapping[str, Node]
     _exits: Mapping[str, tuple[Edge | Router, ...]]
     _spec: GraphSpec | None = None  # its own copy of the document that it was made from
+    publish: bool = False
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}, version {self.version}, {len(self._nodes)} nodes>"

@@ -1,11 +1,15 @@
 """Reading a thread and its history, outside a run."""
 
 import asyncio
+import math
+import time
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
-from ilmek.arguments import checked_count
+from ilmek.arguments import checked_count, checked_seconds
+from ilmek.errors import ThreadStateError
 from ilmek.graphs.compiled import Graph, S
 from ilmek.results import Snapshot, Thread, later
 from ilmek.runtime.scope.options import checked_thread
@@ -16,12 +20,15 @@ from ilmek.runtime.thread.versions import restore
 from ilmek.runtime.thread.views import checkpoint_id, thread_of, unfinished_nodes
 from ilmek.state import Sharing, Values
 from ilmek.storage import deltas
-from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import retrying
 from ilmek.storage.damage import reading
+from ilmek.storage.hints import thread_topic
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.listings import pending_of, to_datetime
 from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow
+
+_AT_REST = ("done", "cancelled", "error", "aborted", "interrupted")
 
 
 async def get_thread(graph: Graph[S], *, thread_id: str | UUID, checkpointer: Checkpointer) -> Thread[S] | None:
@@ -32,6 +39,27 @@ async def get_thread(graph: Graph[S], *, thread_id: str | UUID, checkpointer: Ch
         return None
     draft.head.check_tasks(thread_id)
     return thread_of(draft)
+
+
+async def wait_thread(
+    graph: Graph[S], *, timeout: float | timedelta | None = None, thread_id: str | UUID, checkpointer: Checkpointer
+) -> Thread[S]:
+    """Wait until the thread has finished, failed or paused for a person, whoever runs it; or raise `TimeoutError`."""
+    thread_id = checked_thread(graph, thread_id, checkpointer)
+    seconds = math.inf if timeout is None else checked_seconds(timeout, "timeout")
+    hints, give_up = local_of(checkpointer).hints, time.monotonic() + seconds
+    with hints.waiting(thread_topic(thread_id)) as hint:
+        while row := (await retrying(checkpointer, checkpointer.read_thread, thread_id)).thread:
+            check_graph_fits(graph, row)
+            if row.status in _AT_REST:
+                thread = await get_thread(graph, thread_id=thread_id, checkpointer=checkpointer)
+                # A pause that is past its deadline waits for a worker, and no longer for a person.
+                if thread and thread.status in _AT_REST and (thread.pending or thread.status != "interrupted"):
+                    return thread
+            if (left := give_up - time.monotonic()) <= 0:
+                raise TimeoutError(f'thread "{thread_id}" is still {row.status} after {seconds:g} seconds')
+            await hint.wait(min(left, hints.poll_gap))
+    raise ThreadStateError(f'there is no thread "{thread_id}" to wait for; check the id and the database')
 
 
 async def history(

@@ -7,6 +7,7 @@ from ilmek.storage.people.tags import TagQuery, TagRow, Tags
 from ilmek.storage.port import TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.stopping.batches import RowBatches
+from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
 from ilmek.storage.upkeep.stats import CountRow, Counts
 
 __all__ = [
@@ -18,12 +19,15 @@ __all__ = [
     "DetailedRow",
     "DetailedRows",
     "EntryRow",
+    "EventPage",
+    "EventRow",
     "Extension",
     "JournalTails",
     "Loaded",
     "PauseRecords",
     "PauseRow",
     "RowBatches",
+    "StoredEvents",
     "TagQuery",
     "TagRow",
     "Tags",

@@ -1,14 +1,15 @@
 """What every checkpointer offers its users, written once over the port."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from uuid import UUID
 
 from ilmek.arguments import checked_count, checked_id, checked_name, checked_seconds
 from ilmek.errors import ArgumentError, ThreadStateError
 from ilmek.state import without_remarks
-from ilmek.storage.commits import commit, next_revision, read_state, retrying
+from ilmek.storage.commits import next_revision, read_state, retrying
 from ilmek.storage.damage import check_status, reading
 from ilmek.storage.deltas import last_document
 from ilmek.storage.journal.fold import Journal
@@ -25,8 +26,14 @@ from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
 from ilmek.storage.stopping.asking import ask_to_stop
 from ilmek.storage.stopping.marks import without_stop
+from ilmek.storage.streams.endings import commit_cutting_off
+from ilmek.storage.streams.retention import drop_old_events
+from ilmek.storage.streams.subscription import subscribe
 from ilmek.storage.upkeep.retention import entry_dropper, every_thread, expired_threads, prune_thread
 from ilmek.storage.upkeep.stats import ThreadCount, count_threads
+
+if TYPE_CHECKING:
+    from ilmek.events import Event
 
 
 class Checkpointer(Port):
@@ -157,6 +164,15 @@ class Checkpointer(Port):
         """
         await ask_to_stop(self, self._local, checked_id(thread_id))
 
+    def subscribe(
+        self, thread_id: str | UUID, *types: str, after: int = 0
+    ) -> "AbstractAsyncContextManager[AsyncIterator[Event]]":
+        """The thread's stored events after a cursor, and then the live ones: all, or those of `types`.
+
+        Its graph needs `publish=True`, and it need not exist yet. The events go on until the block is left.
+        """
+        return subscribe(self, checked_id(thread_id), types, after)
+
     async def cancel(self, thread_id: str | UUID) -> None:
         """Cut the thread's run off, wherever it is, and drop its unfinished superstep. A finished one stays `done`."""
         thread_id = checked_id(thread_id)
@@ -174,7 +190,9 @@ class Checkpointer(Port):
                 without_stop(row), status=status, due_at=due_at, lease=None, error=None, crashes=0, updated_at=now
             )
             closed = list(journal.listed)
-            if await commit(self, Transition(cancelled, closed=closed), untag_pauses(self, row, closed)):
+            if await commit_cutting_off(
+                self, Transition(cancelled, closed=closed), now, untag_pauses(self, row, closed)
+            ):
                 warn_of_dropped_undos(journal, thread_id, "cancel")
                 self._tell_holder(row, "was cancelled")
                 return
@@ -200,7 +218,7 @@ class Checkpointer(Port):
         """Drop all but the newest `keep` checkpoints of one thread or of all, with their journals; say how many.
 
         `keep_answers` leaves who answered what in the journal. `dry_run` only counts. `on_progress` is called after
-        each thread.
+        each thread. Stored events go too, a day after their run.
         """
         checked_count(keep, "keep")
         drop_entries = entry_dropper(self, keep_answers)
@@ -215,8 +233,12 @@ class Checkpointer(Port):
         if thread_id is None:
             async for _, row in every_thread(self):
                 await prune(row)
+            if not dry_run:
+                await drop_old_events(self)
         elif only := await self._row(thread_id):
             await prune(only)
+            if not dry_run:
+                await drop_old_events(self, only.uid)
         return dropped
 
     async def expire(

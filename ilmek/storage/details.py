@@ -15,6 +15,7 @@ class ThreadDetails(TypedDict, total=False):
     labels: dict[str, str]
     started_by: str
     assigns: bool  # one of its pauses has had assignees, and so tags that must go when it closes
+    stream: dict[str, Any]  # where the stored events of the work under way stand: a `Mark`
     stop: bool  # the unfinished work is to wind down
     begun: int  # the scope of a superstep whose tasks may have begun, although the status no longer says so
 

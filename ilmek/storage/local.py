@@ -1,5 +1,6 @@
 """What this process keeps beside a checkpointer: the states and long journals that it used last, and its live runs."""
 
+import asyncio
 import enum
 import gc
 import sys
@@ -8,13 +9,16 @@ import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from ilmek.state import Values
 from ilmek.storage.hints import Hints
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.port import Port
 from ilmek.storage.rows import EntryRow
+
+if TYPE_CHECKING:
+    from ilmek.storage.streams.traffic import Traffic
 
 _MAX_THREADS = 512  # cache entries; a thread's long journal is a second one
 _ROW_BYTES = 64  # as JSON, besides its value
@@ -183,4 +187,5 @@ class Local:
     def __init__(self, port: Port) -> None:
         self.states = StateCache()
         self.hints = Hints(port)
+        self.traffic: dict[asyncio.AbstractEventLoop, Traffic] = {}
         self.holders: dict[str | None, Holder] = {}  # by lease token

@@ -14,9 +14,11 @@ from ilmek.aio import Courtesy
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
+from ilmek.storage.hints import HintRelay
 from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
+from ilmek.storage.streams.memory import MemoryEvents
 
 Row = TypeVar("Row")
 _seq = attrgetter("seq")
@@ -65,20 +67,24 @@ class InMemoryCheckpointer(Checkpointer):
         self._epoch = time.time_ns() - time.monotonic_ns()
         self._tags = MemoryTags(self._lock, self._now, self._by_id, self._pauses, MemoryAttachment)
         self._records = MemoryPauseRecords(self._lock, self._by_uid, self._pauses)
+        self._events = MemoryEvents(self._lock, self._now, self._row_of, MemoryAttachment)
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
-        return (_Attachments(self), DetailedRows(), self._tags, self._records, *tails)
+        return (_Attachments(self), DetailedRows(), HintRelay(), self._events, self._tags, self._records, *tails)
 
     def _now(self) -> int:
         return (self._epoch + time.monotonic_ns()) // 1000
+
+    def _row_of(self, thread_id: str) -> ThreadRow | None:
+        thread = self._by_id.get(thread_id)
+        return thread.row if thread else None
 
     def _lease_end(self) -> int:
         return self._now() + round(self.lease * 1e6)
 
     async def read_thread(self, thread_id: str) -> Loaded:
-        thread = self._by_id.get(thread_id)
-        return Loaded(self._now(), thread.row if thread else None)
+        return Loaded(self._now(), self._row_of(thread_id))
 
     async def read_state(
         self, thread_id: str, *, at: int | None = None, known: int | None = None, request_id: str | None = None
@@ -245,6 +251,7 @@ class InMemoryCheckpointer(Checkpointer):
             if thread is None or revision not in (None, thread.row.revision):
                 return False
             del self._by_uid[uid], self._by_id[thread.row.thread_id]
+            self._events.drop_thread(uid)
             self._tags.drop_thread(uid)
             for token in [token for token, row in self._pauses.items() if row.thread_id == thread.row.thread_id]:
                 del self._pauses[token]

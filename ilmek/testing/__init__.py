@@ -2,6 +2,7 @@
 
 from ilmek.testing.batches import BatchesSuite
 from ilmek.testing.details import DetailsSuite
+from ilmek.testing.events import EventsSuite
 from ilmek.testing.pause_records import PauseRecordsSuite
 from ilmek.testing.port import PortSuite
 from ilmek.testing.tags import TagsSuite
@@ -12,6 +13,7 @@ __all__ = ["CheckpointerSuite"]
 class CheckpointerSuite(
     PortSuite,
     DetailsSuite,
+    EventsSuite,
     TagsSuite,
     PauseRecordsSuite,
     BatchesSuite,

@@ -25,6 +25,7 @@ from ilmek.runtime.scope.scopes import RunScope
 from ilmek.runtime.scope.tracing import current_tracer, span
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.lease import Lease
+from ilmek.runtime.thread.publishing.publisher import Publisher
 from ilmek.runtime.thread.transitions import commit_draft
 from ilmek.runtime.thread.views import result_of
 from ilmek.runtime.thread.writer import Writer
@@ -117,6 +118,10 @@ class Call:
         claimed = time.monotonic()
         if not await self._commit(draft, verdict):
             return None
+        if runs and self._graph.publish and draft.store is not None:
+            draft.publisher = Publisher(draft.store, draft.row)
+            self._emitter = self._emitter or Emitter(None)
+            self._emitter.published = draft
         self._start()
         if not runs:
             waits = verdict is Verdict.STORE and draft.journal.pauses(draft.now())

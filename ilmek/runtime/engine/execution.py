@@ -66,6 +66,8 @@ class Execution:
             run.listener.close()
             await run.lease.close()
             await self._writer.close()
+            if publisher := self._draft.publisher:
+                await publisher.close(is_released=self._draft.row.lease is None)
 
     async def _work(self) -> None:
         draft = self._draft

@@ -5,22 +5,18 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Collection
-from typing import Any, get_args
+from typing import Any
 
-from ilmek.errors import ArgumentError
-from ilmek.events import Event
-
-_TYPES: dict[str, type[Event]] = {kind.model_fields["type"].default: kind for kind in get_args(Event)}
+from ilmek.events import EVENT_TYPES, Event, checked_types
+from ilmek.runtime.thread.draft import Draft
 
 
 class Emitter:
-    """Unbounded, so that a slow reader never holds up a run or its lease."""
+    """Unbounded, so that a slow reader never holds up a run or its lease. With `types=None` it only publishes."""
 
-    def __init__(self, types: Collection[str]) -> None:
-        for name in types:
-            if not isinstance(name, str) or name not in _TYPES:
-                raise ArgumentError(f"unknown event type {name!r}; the types are {', '.join(_TYPES)}")
-        self._types = frozenset(types or _TYPES)
+    def __init__(self, types: Collection[str] | None) -> None:
+        self._types = frozenset() if types is None else checked_types(types)
+        self.published: Draft | None = None  # its publisher gets every event
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._seq = 0
@@ -45,6 +41,8 @@ class Emitter:
         elif not self.ended:
             self._seq += 1
             self.ended = type == "run_end"
+            if (draft := self.published) is not None and draft.publisher is not None:
+                draft.publisher.add(type, draft.head.checkpoint.scope, self._seq, ns, fields)
             if type in self._types:
-                self.events.append(_TYPES[type].model_construct(ns=ns, seq=self._seq, **self._ids, **fields))
+                self.events.append(EVENT_TYPES[type].model_construct(ns=ns, seq=self._seq, **self._ids, **fields))
                 self.changed.set()

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ilmek.graphs.routing import Task, task_names
 from ilmek.runtime.thread.head import Head
@@ -17,6 +17,9 @@ from ilmek.storage.journal.paths import Address
 from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow
 from ilmek.storage.status import Status, status_of
 from ilmek.storage.stopping.marks import without_stop
+
+if TYPE_CHECKING:
+    from ilmek.runtime.thread.publishing.publisher import Publisher
 
 # The high bits of an entry's `seq` are the revision under which its writer took the thread. So an answer stored
 # during a live run cannot collide with that run's entries, and order needs no clock.
@@ -32,6 +35,8 @@ class Fork(NamedTuple):
 
 class Draft:
     """`head` and `journal` already include what is staged."""
+
+    publisher: "Publisher | None" = None  # while a run that publishes holds the thread
 
     def __init__(self, store: Checkpointer | None, row: ThreadRow, now: int, head: Head, journal: Journal) -> None:
         self.store = store

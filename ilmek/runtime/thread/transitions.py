@@ -4,10 +4,12 @@ import logging
 
 from ilmek.logs import log
 from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.publishing.marking import with_events
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import commit, next_revision
 from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
+from ilmek.storage.hints import events_topic
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
@@ -15,6 +17,7 @@ from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
 from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
+from ilmek.storage.streams.endings import commit_cutting_off
 
 _PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.CHECKPOINT})
 
@@ -55,6 +58,9 @@ async def commit_draft(
         crashes=old.crashes if work is Work.CLAIMED else 0,
         updated_at=draft.now(),
     )
+    events: list[Attachment] = []
+    if draft.head.graph.publish or "stream" in details_of(old):
+        row, events = await with_events(draft, row, by_run=by_run)
     inbox = set(draft.journal.tokens)
     opened = _inbox_rows(draft, inbox - draft.inbox) if inbox else []
     if opened and any(draft.journal.open[draft.journal.tokens[pause.token]].assignees for pause in opened):
@@ -64,9 +70,13 @@ async def commit_draft(
     transition = Transition(row, checkpoints, entries, opened, list(draft.inbox - inbox), request_id)
     draft.changes_inbox = False
     tags = _inbox_tags(draft, transition) if opened or transition.closed else []
-    if draft.store is not None and not await commit(draft.store, transition, attachments + tags, by_run=by_run):
+    if draft.store is not None and not await commit(
+        draft.store, transition, attachments + tags + events, by_run=by_run
+    ):
         draft.changes_inbox = True
         return False
+    if events and draft.store is not None:
+        local_of(draft.store).hints.send(events_topic(row.thread_id))
     draft.row, draft.status, draft.inbox = row, status, inbox
     del draft.checkpoints[: len(checkpoints)], draft.entries[: len(entries)], draft.attachments[: len(attachments)]
     if lease is None:
@@ -122,5 +132,5 @@ async def fence_out(store: Checkpointer, loaded: Loaded) -> None:
     progress = f"{loaded.checkpoints[-1].scope}:{done}"
     crashes = row.crashes + 1 if progress == row.progress else 1
     freed = next_revision(row, lease=None, crashes=crashes, progress=progress)
-    if await commit(store, Transition(freed, if_lapsed=True), by_run=True):
+    if await commit_cutting_off(store, Transition(freed, if_lapsed=True), loaded.now, by_run=True):
         log(logging.WARNING, "taking over a thread whose lease has lapsed", thread_id=row.thread_id, run_id=row.lease)

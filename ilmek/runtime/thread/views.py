@@ -11,6 +11,7 @@ from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.reports import failure_of
 from ilmek.storage.listings import pending_of
 from ilmek.storage.status import Status
+from ilmek.storage.streams.cursors import standing_mark
 
 
 def result_of(draft: Draft, run_id: str, status: Status | None = None, *, now: int | None = None) -> Result[Any]:
@@ -23,11 +24,13 @@ def result_of(draft: Draft, run_id: str, status: Status | None = None, *, now: i
         thread_id=draft.row.thread_id,
         run_id=run_id,
         checkpoint_id=head_id(draft),
+        cursor=_cursors(draft)[0] if draft.head.graph.publish else 0,
     )
 
 
 def thread_of(draft: Draft) -> Thread[Any]:
     row = draft.row
+    cursor, start_cursor = _cursors(draft) if draft.head.graph.publish else (0, 0)
     return Thread(
         status=draft.status,
         state=draft.head.values.view(),
@@ -37,7 +40,17 @@ def thread_of(draft: Draft) -> Thread[Any]:
         failure=failure_of(row, draft.journal),
         thread_id=row.thread_id,
         checkpoint_id=head_id(draft),
+        cursor=cursor,
+        start_cursor=start_cursor,
     )
+
+
+def _cursors(draft: Draft) -> tuple[int, int]:
+    if draft.store is None:
+        return 0, 0
+    scope = draft.head.checkpoint.scope
+    mark = standing_mark(draft.row, scope, draft.now())
+    return mark.state_cursor(scope), mark.start_cursor
 
 
 def unfinished_nodes(tasks: Sequence[Task], journal: Journal) -> list[str]:

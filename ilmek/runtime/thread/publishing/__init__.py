@@ -1,0 +1,1 @@
+"""Storing the events of a run whose graph has `publish=True`."""
