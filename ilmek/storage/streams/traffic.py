@@ -1,4 +1,4 @@
-"""Keeps the streams of one event loop to a few connections, so that the steps beside them never wait for one."""
+"""Keeps the streams of one event loop to a few connections, so that the pool has some left for steps."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ilmek.storage.local import Local
 
 ROWS_IN_A_PAGE = 50
-_READS_AT_ONCE, _WRITES_AT_ONCE = 2, 3
+_READS_AT_ONCE, _WRITES_AT_ONCE = 2, 2
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ import click
 
 from ilmek import Checkpointer, JournalEntry, Pending, ThreadInfo
 from ilmek.runtime.diagnosis import stored_failure
+from ilmek.storage import StoredEvents
 from ilmek_sql.cli.command import Invocation, command, existing_thread
 from ilmek_sql.cli.failures import no_thread, summary_of
 from ilmek_sql.cli.output import Output
@@ -63,6 +64,7 @@ async def show(invocation: Invocation, thread_id: str) -> None:
         pauses = await _pauses(checkpointer, thread_id)
         journal = await checkpointer.journal(thread_id)
         failure = await _failure(checkpointer, thread_id) if info.error is not None else None
+        has_events = await _has_events(checkpointer, thread_id)
     output = invocation.output
     if output.wants_json:
         parts = {"state": state, "pending": pauses, "journal": journal, "failure": failure}
@@ -79,6 +81,15 @@ async def show(invocation: Invocation, thread_id: str) -> None:
     if journal:
         _print_heading(output, "Journal")
         output.table(["AT", "TASK", "KIND", "KEY", "VALUE"], [_timeline_row(entry) for entry in journal], indent="  ")
+    if has_events:
+        _print_heading(output, "Events")
+        output.line("  It has stored events; `ilmek tail` prints them.")
+
+
+async def _has_events(checkpointer: Checkpointer, thread_id: str) -> bool:
+    storage = checkpointer.extension(StoredEvents)
+    page = await storage.read_events(thread_id, after=0, limit=1) if storage else None
+    return bool(page and page.rows)
 
 
 def _print_summary(output: Output, info: ThreadInfo) -> None:
