@@ -50,7 +50,7 @@ class TerminalError(IlmekError):
 
 
 class InterruptTimeout(IlmekError):
-    """Raised in a node by `ctx.interrupt` when its deadline passed with no answer."""
+    """Raised in a node by `ctx.interrupt` or `ctx.receive` when its deadline passed and nothing had come."""
 
 
 class Stopped(IlmekError):

@@ -25,6 +25,8 @@ from ilmek_sql.extensions.batches import SQLRowBatches
 from ilmek_sql.extensions.counts import SQLCounts
 from ilmek_sql.extensions.events import SQLEvents
 from ilmek_sql.extensions.hints import SQLHintRelay
+from ilmek_sql.extensions.mail.inputs import SQLInputs
+from ilmek_sql.extensions.mail.mailboxes import SQLMailboxes
 from ilmek_sql.extensions.pause_records import SQLPauseRecords
 from ilmek_sql.extensions.tags import SQLTags
 from ilmek_sql.extensions.tails import SQLJournalTails
@@ -112,6 +114,8 @@ class SQLCheckpointer(Checkpointer):
             SQLEvents(self._client),
             SQLTags(self._client),
             SQLPauseRecords(self._client),
+            SQLMailboxes(self._client),
+            SQLInputs(self._client),
             *tails,
         )
 

@@ -2,6 +2,7 @@
 
 from ilmek.storage.details import DetailedRow, DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails
+from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
 from ilmek.storage.people.records import PauseRecords
 from ilmek.storage.people.tags import TagQuery, TagRow, Tags
 from ilmek.storage.port import TransientStorageError
@@ -16,17 +17,21 @@ __all__ = [
     "CheckpointRow",
     "CountRow",
     "Counts",
+    "Delivery",
     "DetailedRow",
     "DetailedRows",
     "EntryRow",
     "EventPage",
     "EventRow",
     "Extension",
+    "InputRow",
     "JournalTails",
     "Loaded",
+    "Mailboxes",
     "PauseRecords",
     "PauseRow",
     "RowBatches",
+    "SignalRow",
     "StoredEvents",
     "TagQuery",
     "TagRow",
@@ -34,4 +39,5 @@ __all__ = [
     "ThreadRow",
     "TransientStorageError",
     "Transition",
+    "WaitingInputs",
 ]

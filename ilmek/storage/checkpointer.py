@@ -17,6 +17,7 @@ from ilmek.storage.journal.undos import warn_of_dropped_undos
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of, info_of, pending_of, to_microseconds
 from ilmek.storage.local import Local
+from ilmek.storage.mail import signals
 from ilmek.storage.people.actors import Actor
 from ilmek.storage.people.filters import Page, read_pauses, read_threads
 from ilmek.storage.people.records import find_pause
@@ -173,6 +174,15 @@ class Checkpointer(Port):
         """
         return subscribe(self, checked_id(thread_id), types, after)
 
+    async def deliver(
+        self, thread_id: str | UUID, name: str, value: object, *, request_id: str | UUID | None = None
+    ) -> bool:
+        """Put a signal in a thread's mailbox, even before the thread exists. `False` if `request_id` is a repeat.
+
+        It runs nothing. A thread that waits for it becomes due.
+        """
+        return await signals.deliver(self, self._local.hints, thread_id, name, value, request_id)
+
     async def cancel(self, thread_id: str | UUID) -> None:
         """Cut the thread's run off, wherever it is, and drop its unfinished superstep. A finished one stays `done`."""
         thread_id = checked_id(thread_id)
@@ -205,6 +215,8 @@ class Checkpointer(Port):
             self._tell_holder(row, "was deleted")
             self._local.hints.announce_deletion(row.thread_id)
             await self._local.hints.flush()
+        else:
+            await signals.drop_unclaimed_signals(self, checked_id(thread_id))
 
     async def prune(
         self,
@@ -239,6 +251,8 @@ class Checkpointer(Port):
             await prune(only)
             if not dry_run:
                 await drop_old_events(self, only.uid)
+        if not dry_run:
+            await signals.prune_signals(self, None if thread_id is None else checked_id(thread_id))
         return dropped
 
     async def expire(
@@ -248,8 +262,8 @@ class Checkpointer(Port):
 
         `dry_run` only counts. `on_progress` is called after each thread.
         """
-        deleted = 0
-        async for row in expired_threads(self, round(checked_seconds(older_than, "older_than") * 1e6)):
+        deleted, age = 0, round(checked_seconds(older_than, "older_than") * 1e6)
+        async for row in expired_threads(self, age):
             # The revision spares a thread that was run again since it was listed.
             if dry_run or await retrying(self, self.drop_thread, row.uid, revision=row.revision):
                 deleted += 1
@@ -257,6 +271,8 @@ class Checkpointer(Port):
                     self._local.hints.announce_deletion(row.thread_id)
             if on_progress:
                 on_progress()
+        if not dry_run:
+            await signals.expire_signals(self, age)
         return deleted
 
     def _tell_holder(self, row: ThreadRow, cause: str) -> None:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STAMP_LENGTH = 12
-_STAMPS_KEPT = 16
+STAMP_LENGTH = 12
+STAMPS_KEPT = 16
 
 
 async def retrying(port: Port, call: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -64,7 +64,7 @@ def next_revision(row: ThreadRow, **changes: Any) -> ThreadRow:
 
 def _new_stamps(stamps: str) -> str:
     """A random mark for each recent revision, newest first. By it `commit` finds a write whose reply was lost."""
-    return os.urandom(_STAMP_LENGTH // 2).hex() + stamps[: _STAMP_LENGTH * (_STAMPS_KEPT - 1)]
+    return os.urandom(STAMP_LENGTH // 2).hex() + stamps[: STAMP_LENGTH * (STAMPS_KEPT - 1)]
 
 
 def required(port: Port, kind: Callable[..., E], needed_by: str) -> E:
@@ -123,9 +123,9 @@ async def _write_once(port: Port, transition: Transition, attachments: Sequence[
     if stored is None or stored.uid != ours.uid:
         return False
     age = stored.revision - ours.revision
-    if age >= _STAMPS_KEPT:
+    if age >= STAMPS_KEPT:
         raise StorageError(
             f'lost the database while writing thread "{ours.thread_id}", which has changed {age} times since; '
             "read the thread to see whether this call was stored"
         )
-    return age >= 0 and stored.stamps.startswith(ours.stamps[:_STAMP_LENGTH], age * _STAMP_LENGTH)
+    return age >= 0 and stored.stamps.startswith(ours.stamps[:STAMP_LENGTH], age * STAMP_LENGTH)

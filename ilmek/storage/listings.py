@@ -21,7 +21,7 @@ from ilmek.storage.status import Status, status_of
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_LISTED_KINDS = kinds.KEYED_KINDS - {kinds.PAUSE, kinds.TIMER}
+_LISTED_KINDS = kinds.KEYED_KINDS - kinds.OPEN_KINDS
 
 
 class _Listing(BaseModel):
@@ -140,7 +140,7 @@ def entries_of(rows: Sequence[EntryRow]) -> Iterator[JournalEntry]:
         others = (Entry.load(row) for row in stored if row.kind.startswith((kinds.FORGOTTEN, kinds.SIGNED)))
         shown += [row for row in others if row.kind == kinds.SIGNED or row.details.get("by_hand")]
         for row in sorted(shown, key=attrgetter("seq")):
-            if row.seq not in listed:
+            if row.seq not in listed and (row.task, row.key) not in folded.held:
                 listed.add(row.seq)
                 wait = folded.asked.get((row.task, row.key))
                 yield JournalEntry(

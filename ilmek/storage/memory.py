@@ -15,6 +15,7 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
 from ilmek.storage.hints import HintRelay
+from ilmek.storage.mail.memory import MemoryInputs, MemoryMailboxes
 from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
@@ -68,10 +69,13 @@ class InMemoryCheckpointer(Checkpointer):
         self._tags = MemoryTags(self._lock, self._now, self._by_id, self._pauses, MemoryAttachment)
         self._records = MemoryPauseRecords(self._lock, self._by_uid, self._pauses)
         self._events = MemoryEvents(self._lock, self._now, self._row_of, MemoryAttachment)
+        self._mailboxes = MemoryMailboxes(self._lock, self._now, self._by_id, MemoryAttachment)
+        self._inputs = MemoryInputs(self._lock, MemoryAttachment)
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
-        return (_Attachments(self), DetailedRows(), HintRelay(), self._events, self._tags, self._records, *tails)
+        mail = self._mailboxes, self._inputs
+        return (_Attachments(self), DetailedRows(), HintRelay(), self._events, self._tags, self._records, *mail, *tails)
 
     def _now(self) -> int:
         return (self._epoch + time.monotonic_ns()) // 1000
@@ -253,6 +257,8 @@ class InMemoryCheckpointer(Checkpointer):
             del self._by_uid[uid], self._by_id[thread.row.thread_id]
             self._events.drop_thread(uid)
             self._tags.drop_thread(uid)
+            self._mailboxes.drop_thread(thread.row)
+            self._inputs.drop_thread(thread.row)
             for token in [token for token, row in self._pauses.items() if row.thread_id == thread.row.thread_id]:
                 del self._pauses[token]
             return True

@@ -3,6 +3,7 @@
 from ilmek.testing.batches import BatchesSuite
 from ilmek.testing.details import DetailsSuite
 from ilmek.testing.events import EventsSuite
+from ilmek.testing.mail import MailboxesSuite, WaitingInputsSuite
 from ilmek.testing.pause_records import PauseRecordsSuite
 from ilmek.testing.port import PortSuite
 from ilmek.testing.tags import TagsSuite
@@ -17,6 +18,8 @@ class CheckpointerSuite(
     TagsSuite,
     PauseRecordsSuite,
     BatchesSuite,
+    MailboxesSuite,
+    WaitingInputsSuite,
 ):
     """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.
 

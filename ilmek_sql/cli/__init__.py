@@ -1,7 +1,7 @@
 """The `ilmek` command. It is built on the public API and `ilmek.runtime.diagnosis`, and nothing else imports it."""
 
 from ilmek_sql.cli.command import Program, shared_options
-from ilmek_sql.cli.commands import checks, deploys, details, events, listings, maintenance, recovery, runs, steps
+from ilmek_sql.cli.commands import checks, deploys, details, events, listings, mail, maintenance, recovery, runs, steps
 
 __all__ = ["main"]
 
@@ -17,6 +17,7 @@ main = Program(
         details.export,
         events.tail,
         runs.answer,
+        mail.signal,
         recovery.recover,
         steps.step,
         runs.stop,

@@ -86,6 +86,10 @@ class PostgresDriver(Driver):
     async def write(self, statement: Statement, values: Values) -> int:
         return await self._write(Connection.count, statement, values)
 
+    async def write_rows(self, statement: Statement, values: Values) -> Rows:
+        """Commit one statement and give its rows."""
+        return await self._write(Connection.fetch, statement, values)
+
     async def transition(self, transition: Transition, duration: int, changes: Changes | None) -> bool:
         uid, values = transition.thread.uid, thread_values(transition, duration)
         statement = self.sql.get(

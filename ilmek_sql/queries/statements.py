@@ -202,9 +202,12 @@ def thread_removal(sql: Statements, uid: Expression, revision: Expression) -> li
     thread_id = sa.select(threads.c.thread_id).where(chosen).scalar_subquery()
     owned = (tables.checkpoints, tables.journal, tables.requests, tables.events, tables.event_floors, tables.tags)
     return [
+        # A sender locks the mailbox and then the thread, so the other order could deadlock.
+        sa.select(ONE).where(tables.mailboxes.c.thread_id == thread_id).with_for_update(),
         owner.with_for_update(),
-        *(table.delete().where(table.c.uid == owner.scalar_subquery()) for table in owned),
+        *(table.delete().where(table.c.uid == owner.scalar_subquery()) for table in (*owned, tables.inputs)),
         tables.pauses.delete().where(tables.pauses.c.thread_id == thread_id),
+        *(table.delete().where(table.c.thread_id == thread_id) for table in (tables.mailboxes, tables.signals)),
         threads.delete().where(chosen),
     ]
 

@@ -4,6 +4,8 @@ from functools import cache
 
 import sqlalchemy as sa
 
+from ilmek_sql.queries import mail_tables
+
 VERSION_TABLE = "ilmek_alembic_version"
 
 # Pages are ordered by code point on every backend, whatever the database's locale.
@@ -26,6 +28,9 @@ class Tables:
         self.event_floors = _event_floors(self.metadata)
         self.tags = _tags(self.metadata)
         self.revisions = _revisions(self.metadata)
+        self.mailboxes = mail_tables.mailboxes(self.metadata, _NAME)
+        self.signals = mail_tables.signals(self.metadata, _NAME)
+        self.inputs = mail_tables.inputs(self.metadata)
 
 
 @cache

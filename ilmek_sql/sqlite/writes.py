@@ -75,7 +75,7 @@ class Writes:
     def drop_thread(self, uid: int, revision: int | None) -> bool:
         values = {"uid": uid, "revision": revision}
         counts = [
-            execute(self._connection, self._sql.get(_removal, part), values).rowcount for part in range(1, _REMOVALS)
+            execute(self._connection, self._sql.get(_removal, part), values).rowcount for part in range(2, _REMOVALS)
         ]
         return counts[-1] > 0
 

@@ -20,6 +20,7 @@ def upgrade() -> None:
         op.create_index("ilmek_threads_by_lease", "ilmek_threads", ["uid", "lease"], unique=True, if_not_exists=True)
     _create_events()
     _create_tags()
+    _create_mail()
 
 
 def _create_events() -> None:
@@ -51,10 +52,51 @@ def _create_tags() -> None:
     op.create_index("ilmek_tags_by_tag", "ilmek_tags", ["tag", "created_at", "name"])
 
 
+def _create_mail() -> None:
+    name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+    op.create_table(
+        "ilmek_mailboxes",
+        sa.Column("thread_id", name, primary_key=True),
+        sa.Column("delivered", sa.BigInteger, nullable=False),
+        sa.Column("gone", sa.BigInteger, nullable=False),
+        sa.Column("last_at", sa.BigInteger, nullable=False),
+        sa.Column("rung_at", sa.BigInteger, nullable=False),
+        sa.Column("watched", sa.Text, nullable=False),
+        sa.Column("watches", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "ilmek_signals",
+        sa.Column("key", name, primary_key=True),
+        sa.Column("thread_id", name, nullable=False),
+        sa.Column("name", name, nullable=False),
+        sa.Column("value", sa.Text),
+        sa.Column("at", sa.BigInteger, nullable=False),
+        sa.Column("request_id", name),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("reason", sa.Text),
+    )
+    op.create_index("ilmek_signals_by_request", "ilmek_signals", ["thread_id", "request_id"], unique=True)
+    waits, columns = sa.text("state = 'waiting'"), ["thread_id", "name", "at"]
+    op.create_index("ilmek_signals_waiting", "ilmek_signals", columns, postgresql_where=waits, sqlite_where=waits)
+    op.create_table(
+        "ilmek_inputs",
+        sa.Column("uid", sa.BigInteger, primary_key=True),
+        sa.Column("number", sa.BigInteger, primary_key=True),
+        sa.Column("request_id", sa.Text),
+        sa.Column("value", sa.Text),
+        sa.Column("at", sa.BigInteger, nullable=False),
+        sa.Column("outcome", sa.Text),
+        sa.Column("checkpoint", sa.BigInteger),
+        sa.Column("reason", sa.Text),
+    )
+
+
 def downgrade() -> None:
     op.drop_table("ilmek_tags")
     op.drop_table("ilmek_event_floors")
     op.drop_table("ilmek_events")
+    for table in ("ilmek_inputs", "ilmek_signals", "ilmek_mailboxes"):
+        op.drop_table(table)
     op.drop_index("ilmek_threads_by_lease", "ilmek_threads", if_exists=True)
     op.drop_column("ilmek_threads", "details")
     op.drop_table("ilmek_revisions")

@@ -80,3 +80,8 @@ async def undoing(ctx):
     except ConnectionError:
         return ["undone"]
     return ["shipped"]
+
+
+@graph_of("signal")
+async def signal(ctx):
+    return [*await ctx.drain("note"), await ctx.receive("payment")]

@@ -41,6 +41,10 @@ async def answer_by_name(graph, **options):
     await resume(graph, "yes", by="approver-1", **options)
 
 
+async def pay(graph, *, thread_id, checkpointer, **options):
+    await checkpointer.deliver(thread_id, "payment", "paid")
+
+
 ORDERED = {"log": ["reserve", "1.50 yes", "book yes"], "effects": ["reserve", "quote", "book yes"]}
 CHARGED = ["reserve", "order", "charge"]
 
@@ -88,6 +92,7 @@ RELEASED = [
 
 # Written with what the release lacks. It must finish each rightly, or refuse it and change nothing.
 ONLY_TODAY = [
+    Scenario("signal", new_graphs.signal, "sleeping", ["paid"], [], unblock=pay),
     Scenario("abandoned", new_graphs.abandoned, "interrupted", ["backup", "yes"], ["backup"]),
     Scenario("woke", new_graphs.woke, "interrupted", ["backup", "yes"], ["backup"]),
     Scenario("open race", new_graphs.open_race, "interrupted", ["answer", "yes"], []),

@@ -11,6 +11,7 @@ from ilmek.runtime.call.requests import Answer, Recover, Request, Start, Verdict
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.forks import open_fork
+from ilmek.runtime.thread.mail.arrivals import look_for_mail
 from ilmek.runtime.thread.opening import open_thread
 from ilmek.runtime.thread.transitions import fence_out
 from ilmek.runtime.thread.views import head_id
@@ -62,6 +63,8 @@ class Admission:
                     raise busy(options.thread_id)
                 draft = await open_fork(draft, store, str(options.checkpoint_id))
             forks = draft.fork is not None
+            if draft.journal.mail_waits and draft.status != "running" and not isinstance(request, Start):
+                await look_for_mail(draft)
             try:
                 verdict = request.decide(draft, options)
             except NotOpen as refusal:

@@ -13,9 +13,9 @@ from ilmek.runtime.scope.load import WorkerSlot
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.head import Head, entry_tasks
+from ilmek.runtime.thread.mail.arrivals import arrivals, end_waits
 from ilmek.runtime.thread.opening import adopt
 from ilmek.runtime.thread.views import head_id
-from ilmek.runtime.thread.waits import fire_timers
 from ilmek.state import rereadable
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.paths import Address
@@ -101,7 +101,7 @@ class Answer:
             draft.record(*address, kinds.ANSWER, text, answer_details(pauses[address], options.by, options.request_id))
         if (len(texts) < len(pauses) and not self.is_eager) or draft.status == "running":
             return Verdict.STORE
-        fire_timers(draft)
+        end_waits(draft, [draft.journal.tasks[task][key] for task, key in texts])
         return Verdict.RUN
 
     def _any_name(self) -> object:
@@ -168,17 +168,23 @@ class Recover:
         if status == "running":
             raise busy(options.thread_id)
         draft.head.check_tasks(options.thread_id)
-        if status in ("interrupted", "sleeping"):
-            now = draft.now()
-            waits = [wait for wait in draft.journal.open.values() if draft.fork is None or not wait.token]
-            if not any(wait.is_due(now) for wait in waits):
-                return Verdict.NOTHING
+        if status in ("interrupted", "sleeping") and not _is_due(draft):
+            return Verdict.NOTHING
         adopt(draft)
-        fire_timers(draft)
+        end_waits(draft)
         return Verdict.RUN
 
 
 Request = Start | Answer | Recover
+
+
+def _is_due(draft: Draft) -> bool:
+    """For a waiting thread. Mail may have made it due for nothing, and only a run's release watches for more."""
+    now, waits = draft.now(), draft.journal.open.values()
+    if draft.fork is not None:
+        return bool(draft.journal.mail_waits) or any(wait.is_due(now) for wait in waits if not wait.token)
+    is_marked = draft.row.due_at is not None and draft.row.due_at <= now
+    return is_marked or any(wait.is_due(now) for wait in waits) or bool(arrivals(draft))
 
 
 def busy(thread_id: str) -> IlmekError:

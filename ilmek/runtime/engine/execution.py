@@ -136,7 +136,10 @@ class Execution:
             blame = run.blamed.get(id(failure), Blame(failure, "", ""))
             self._draft.record(blame.task, blame.key, kinds.REPORT, dump_report(error, traceback_of(failure)))
         while True:
-            work = self._outcome()
+            if (work := self._outcome()) is Work.SETTLED and self._draft.journal.mail_waits:
+                await self._writer.look_for_mail()
+                run.listener.end_waits()
+                work = self._outcome()
             if await self._writer.transition(work, error if work is Work.FAILED else None):
                 break
         self._note_fates()

@@ -20,6 +20,7 @@ class SuperstepLoop:
         self._commit = commit
         self._run_subgraph = run_subgraph
         self._remaining = scope.run.options.recursion_limit
+        self._signals_taken = 0
         self.halt = Halt()  # the waits of the unfinished superstep, also when it failed
         self.failed_node: str | None = None
 
@@ -47,6 +48,9 @@ class SuperstepLoop:
                     emitter.emit("state", self._scope.ns, state=folded[0].view())
                 raise CutShort
             self._remaining -= 1
+            if (mail := self._scope.run.draft.mail) is not None and mail.taken != self._signals_taken:
+                # It might as well have come after this run had ended, so a backlog is no runaway loop.
+                self._signals_taken, self._remaining = mail.taken, self._scope.run.options.recursion_limit
             await self._commit(folded)
 
     def _out_of_supersteps(self) -> RecursionLimitError:

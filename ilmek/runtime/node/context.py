@@ -14,6 +14,7 @@ from ilmek.graphs.compiled import Graph, S, check_graph
 from ilmek.graphs.control import Retry
 from ilmek.runtime.node.attempt import Attempt, current_attempt, current_step
 from ilmek.runtime.node.operations.calls import SubgraphCall
+from ilmek.runtime.node.operations.mail.signals import Drain, Receipt, Receive
 from ilmek.runtime.node.operations.races import Race, first_of
 from ilmek.runtime.node.operations.sagas import Saga
 from ilmek.runtime.node.operations.steps import Step, uuid_of
@@ -221,6 +222,34 @@ class Context(Generic[Deps]):
         self._require_checkpointer("ctx.sleep")
         delay = checked_delay(duration, "a sleep's duration")
         return Sleep(self._attempt, key, delay).awaitable()
+
+    @overload
+    def receive(
+        self, name: str, *, value_type: type[T], timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def receive(
+        self, name: str, *, value_type: object = None, timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+    def receive(
+        self, name: str, *, value_type: object = None, timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        """Take the oldest signal of this name. With none there, the run ends as `sleeping` until one is delivered.
+
+        Raises `InterruptTimeout` instead if `timeout` passes first.
+        """
+        self._require_checkpointer("ctx.receive")
+        delay = None if timeout is None else checked_delay(timeout, "timeout")
+        return Receipt(Receive(self._attempt, name, value_type, delay))
+
+    @overload
+    def drain(self, name: str, *, value_type: type[T]) -> Coroutine[Any, Any, list[T]]: ...
+    @overload
+    def drain(self, name: str, *, value_type: object = None) -> Coroutine[Any, Any, list[Any]]: ...
+    def drain(self, name: str, *, value_type: object = None) -> Coroutine[Any, Any, list[Any]]:
+        """Take all signals of this name that are there, oldest first. It never waits."""
+        self._require_checkpointer("ctx.drain")
+        return Receipt(Drain(self._attempt, name, value_type))
 
     def call(self, key: str, graph: Graph[S], input: object = None) -> Coroutine[Any, Any, S]:
         """Run another graph inside this task, as durably as this one, and give its final state."""

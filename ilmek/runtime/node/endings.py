@@ -60,9 +60,9 @@ def _settle_journal(
         setbacks.record()  # nothing will be tried again
     elif setbacks is not None:
         setbacks.conclude(error, unasked)
-    if error is None and not keys.violation and draft.journal.open:
+    if error is None and not keys.violation and (draft.journal.open or draft.journal.held):
         for key, entry in list(keys.entries.items()):
-            if (path, key) in draft.journal.open:
+            if (path, key) in draft.journal.open or (path, key) in draft.journal.held:
                 draft.record(path, key, kinds.FORGOTTEN)
             elif entry.kind == kinds.CALL:
                 close_waits_under(draft, call_path(path, key))

@@ -19,6 +19,7 @@ from ilmek.storage.status import Status, status_of
 from ilmek.storage.stopping.marks import without_stop
 
 if TYPE_CHECKING:
+    from ilmek.runtime.thread.mail.arrivals import Mail
     from ilmek.runtime.thread.publishing.publisher import Publisher
 
 # The high bits of an entry's `seq` are the revision under which its writer took the thread. So an answer stored
@@ -37,6 +38,7 @@ class Draft:
     """`head` and `journal` already include what is staged."""
 
     publisher: "Publisher | None" = None  # while a run that publishes holds the thread
+    mail: "Mail | None" = None  # made when a wait first needs it
 
     def __init__(self, store: Checkpointer | None, row: ThreadRow, now: int, head: Head, journal: Journal) -> None:
         self.store = store

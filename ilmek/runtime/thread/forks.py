@@ -54,6 +54,8 @@ def stage_branch(draft: Draft, fork: Fork) -> None:
         if entry.kind == kinds.PAUSE:
             entry = entry._replace(value=Wait.load(entry.value).opened(next(tokens), now).dump())
         draft.stage(entry._replace(scope=head.checkpoint.scope))
+    if draft.journal.mail_waits:  # only a run can watch for mail
+        draft.row = draft.row._replace(due_at=now)
 
 
 def checkpoint_seq(row: ThreadRow, checkpoint_id: object) -> int:

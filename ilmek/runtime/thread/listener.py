@@ -5,11 +5,13 @@ its pauses go into the inbox now, and the run looks for their answers until that
 """
 
 import asyncio
+from collections.abc import Sequence
 from typing import Protocol
 
 from ilmek.aio import resolve_future
 from ilmek.runtime.thread.draft import Draft
-from ilmek.runtime.thread.waits import fire_timers, open_waits
+from ilmek.runtime.thread.mail.arrivals import end_waits
+from ilmek.runtime.thread.waits import open_waits
 from ilmek.runtime.thread.writer import Writer
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.journal.paths import Address, with_callers
@@ -83,7 +85,7 @@ class Listener:
                 waits |= self._waiters[self._unvisited.pop()].unstored_waits()
             open_waits(draft, waits)
             await self._writer.exchange()
-            self._fire_timers()
+            self.end_waits()
             deadlines = (self._due, draft.journal.first_deadline())
             self._due = min((each for each in deadlines if each is not None), default=None)
 
@@ -93,9 +95,9 @@ class Listener:
         await asyncio.wait([self._alarm], timeout=max(seconds, 0))
         self._gap = min(max(self._gap * 1.5, _FIRST_GAP), _LONGEST_GAP)
 
-    def _fire_timers(self) -> None:
-        """The node may see a timer before it is committed, since any step that follows commits it first."""
-        for entry in fire_timers(self._draft):
+    def end_waits(self, answers: Sequence[Entry] = ()) -> None:
+        """The node may see a timer or mail before it is committed, since any step that follows commits it first."""
+        for entry in end_waits(self._draft, answers):
             self._tell(entry)
 
     def _announce(self, answers: list[Entry]) -> None:
@@ -106,7 +108,7 @@ class Listener:
         if self._waiters or any(
             asked[address].eager for entry in answers if (address := (entry.task, entry.key)) in asked
         ):
-            self._fire_timers()
+            self.end_waits(answers)
 
     def _tell(self, entry: Entry) -> None:
         self._draft.news[entry.task, entry.key] = entry.seq

@@ -19,15 +19,16 @@ from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
 from ilmek.storage.streams.endings import commit_cutting_off
 
-_PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.CHECKPOINT})
+_PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.SIGNAL, kinds.CHECKPOINT})
 
 
 def standing_of(draft: Draft, work: Work, *, is_held: bool = False) -> Standing:
     journal, has_tasks = draft.journal, bool(draft.head.tasks)
     due_at = draft.row.due_at if work is work_of(draft.status) else None
-    return standing(
-        Facts(work, draft.now(), due_at, is_held, has_tasks, bool(journal.tokens), journal.first_deadline())
-    )
+    deadline = journal.first_deadline()
+    if journal.mail_waits and due_at is not None and due_at <= draft.now():  # mail may have made it due
+        deadline = due_at
+    return standing(Facts(work, draft.now(), due_at, is_held, has_tasks, bool(journal.tokens), deadline))
 
 
 async def commit_draft(

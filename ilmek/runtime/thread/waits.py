@@ -1,6 +1,6 @@
 """Staging a thread's pauses and timers: opening them, and firing those that are due."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.journal import kinds
@@ -20,27 +20,32 @@ def open_waits(draft: Draft, waits: Mapping[Address, tuple[str, Wait]]) -> None:
         draft.record(*address, kind, (wait.opened(token, now) if is_new_pause else wait).dump())
 
 
-def fire_timers(draft: Draft) -> list[Entry]:
+def fire_timers(draft: Draft, now: int | None = None, spared: Container[Address] = ()) -> list[Entry]:
     """Stage the end of each wait that is due. It ranks ahead of any answer stored after its deadline."""
-    now, journal = draft.now(), draft.journal
+    now, journal = now or draft.now(), draft.journal
     due = sorted((wait.deadline or 0, address, wait) for address, wait in journal.open.items() if wait.is_due(now))
     fired = []
     answers: dict[str, list[Entry]] = {}
     for deadline, (task, key), wait in due:
+        if (task, key) in spared:
+            continue
         if task not in answers:
             answers[task] = [entry for entry in journal.tasks[task].values() if entry.kind == kinds.ANSWER]
         # The node may have acted on an answer that came before the timer was stored.
         stored = journal.asked_seq[task, key]
         later = [answer.seq for answer in answers[task] if answer.at >= deadline and answer.seq > stored]
         details = Details(rank=min(later), due=deadline) if later else None
-        fired.append(draft.record(task, key, kinds.TIMEOUT if wait.token else kinds.SLEPT, details=details))
+        kind = kinds.TIMEOUT if wait.token or wait.signal else kinds.SLEPT
+        fired.append(draft.record(task, key, kind, details=details))
     return fired
 
 
 def close_waits_under(draft: Draft, call: str) -> None:
     """Close the waits of a subgraph that its caller has moved on from, since nobody will read their answers."""
     prefix = call + "/"
-    for task, key in [address for address in draft.journal.open if address[0].startswith(prefix)]:
+    for task, key in [
+        address for address in (*draft.journal.open, *draft.journal.held) if address[0].startswith(prefix)
+    ]:
         draft.record(task, key, kinds.FORGOTTEN)
         for halted in with_callers(task):
             if halted.startswith(prefix):

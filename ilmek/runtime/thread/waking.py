@@ -4,11 +4,9 @@ from ilmek.storage.journal import kinds
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import with_callers
 
-_ENDS_A_WAIT = (kinds.SLEPT, kinds.TIMEOUT, kinds.ANSWER)
-
 
 class Waking:
-    """A timer or an eager answer wakes its task at once. Other answers do only when the thread has no open pause."""
+    """A timer, mail or an eager answer wakes its task at once. Other answers do only when no pause is open."""
 
     def __init__(self, journal: Journal) -> None:
         self._paused = any(wait.token for wait in journal.open.values())
@@ -17,7 +15,7 @@ class Waking:
         self.causes: set[int] = set()  # the `seq` of each entry that wakes a task
         for (task, key), wait in journal.asked.items():
             entry, halted = journal.get(task, key), journal.outcome(task)
-            if not entry or entry.kind not in _ENDS_A_WAIT or not halted or halted.kind != kinds.HALTED:
+            if not entry or entry.kind not in kinds.ENDING_KINDS or not halted or halted.kind != kinds.HALTED:
                 continue
             is_held_back = entry.kind == kinds.ANSWER and self._paused and not wait.eager
             if entry.seq > halted.details.get("since", halted.seq) and not is_held_back:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from ilmek.aio import outlast
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.lease import Lease
+from ilmek.runtime.thread.mail.arrivals import look_for_mail
 from ilmek.runtime.thread.transitions import commit_draft
 from ilmek.storage.commits import append, read_state, retrying
 from ilmek.storage.damage import reading
@@ -53,7 +54,7 @@ class Writer:
             raise asyncio.CancelledError
 
     async def exchange(self) -> None:
-        """Commit what is staged, and read the answers that were stored beside this run."""
+        """Commit what is staged, and read the answers and mail that were stored beside this run."""
         self._wants_news = True
         await self.flush()
 
@@ -101,6 +102,9 @@ class Writer:
         with reading(draft.row.thread_id):
             scope, last = draft.head.checkpoint.scope, draft.journal.last
             news = [Entry.load(row) for row in loaded.entries if row.scope == scope and row.seq > last]
+        if news:
+            await self.look_for_mail()  # a signal that was stored before these must reach the node first
+        with reading(draft.row.thread_id):
             for entry in news:
                 if wait := draft.journal.open.get((entry.task, entry.key)):
                     draft.inbox.discard(wait.token)
@@ -109,6 +113,10 @@ class Writer:
             self.on_news(news)
         if is_stopped(draft.row):
             self._lease.stop.spread()
+
+    async def look_for_mail(self) -> None:
+        if (self._draft.mail or self._draft.journal.mail_waits) and self._draft.store is not None:
+            await look_for_mail(self._draft, self._lease.token)
 
     async def _flush_for_others(self) -> None:
         waiters: list[asyncio.Future[None]] = []
@@ -132,13 +140,15 @@ class Writer:
         if draft.changes_inbox:
             while not await self.transition(Work.CLAIMED):
                 pass
-            return
-        if draft.entries or draft.attachments:
-            await self._append()
-        if wants_news and store is not None:
-            row = (await retrying(store, store.read_thread, draft.row.thread_id)).thread
-            if row is None or row.revision != draft.row.revision:
-                await self._read_answers()
+        else:
+            if draft.entries or draft.attachments:
+                await self._append()
+            if wants_news and store is not None:
+                row = (await retrying(store, store.read_thread, draft.row.thread_id)).thread
+                if row is None or row.revision != draft.row.revision:
+                    await self._read_answers()
+        if wants_news:
+            await self.look_for_mail()
 
     async def _append(self, checkpoint: CheckpointRow | None = None) -> None:
         draft, store = self._draft, self._draft.store

@@ -43,6 +43,7 @@ class Details(TypedDict, total=False):
     handles: bool  # it was begun while the node was handling that failure
     in_order: bool  # it was given up before that failure came
     stopped: bool  # the task's result is no return, but the stop's doing
+    held: list[str]  # the keys of its signals, which stay in the mailbox until the node has been given them
     since: int  # the `seq` at which a task halted
 
 

@@ -26,8 +26,10 @@ class Journal:
         self.listed: set[str] = set()
         self.exempt: dict[Address, Details] = {}
         self.refused: set[tuple[str, Address]] = set()  # the request id of each answer that its type refused
+        self.held: dict[Address, list[str]] = {}  # see `Details.held`
         # Indexes of `open`, so that answering one of many pauses need not scan them all.
         self.tokens: dict[str, Address] = {}
+        self.mail_waits: dict[Address, Wait] = {}
         self._pauses: dict[Address, Wait] = {}
         self._is_sorted = True
         self._deadlines: dict[Address, int] = {}
@@ -46,6 +48,8 @@ class Journal:
                 self.exempt[task, key] = details
             elif kind == kinds.REPORT:
                 self.report = entry
+            elif kind == kinds.HEARD:
+                self.held.pop((task, key), None)
             return
         entries = self.tasks.setdefault(task, {})
         if entries is self._borrowed.get(task):
@@ -56,7 +60,11 @@ class Journal:
             return  # the answer came after a live run had closed the pause
         else:
             entries[key] = entry
-        if kind == kinds.PAUSE or kind == kinds.TIMER:
+        if "held" in details:
+            self.held[task, key] = details["held"]
+        elif self.held:
+            self.held.pop((task, key), None)
+        if kind in kinds.OPEN_KINDS:
             wait = self.asked[task, key] = Wait.load(value)
             self._open((task, key), wait)
             self.asked_seq[task, key] = seq
@@ -72,6 +80,8 @@ class Journal:
         self.open[address] = wait
         if wait.token:
             self.tokens[wait.token], self._pauses[address], self._is_sorted = address, wait, False
+        elif wait.signal:
+            self.mail_waits[address] = wait
         if wait.deadline is not None:
             self._deadlines[address] = wait.deadline
 
@@ -79,6 +89,7 @@ class Journal:
         if (wait := self.open.pop(address, None)) is not None:
             self.tokens.pop(wait.token, None)
             self._pauses.pop(address, None)
+            self.mail_waits.pop(address, None)
             self._deadlines.pop(address, None)
         return wait
 

@@ -16,6 +16,9 @@ TIMER: Final = "timer"
 SLEPT: Final = "slept"
 WITHDRAWN: Final = "withdrawn"  # a pause or timer that the node no longer waits for
 STOPPED: Final = "stopped"  # an operation of any kind that raised `Stopped`, with the text that it had emitted
+RECEIVING: Final = "receiving"  # a wait for a signal
+SIGNAL: Final = "signal"
+DRAINED: Final = "drained"  # the list of all signals of one name
 UNDOING: Final = "undoing"  # a saga's final failure, with the keys of its undos
 
 # How a task ended, under the key OUTCOME, while its superstep is unfinished.
@@ -30,7 +33,7 @@ FORGOTTEN: Final = "forgotten"  # removes the key
 
 # These annotate a key, and do not replace its entry.
 EXEMPT: Final = "exempt"  # strict mode does not require a replay to ask for the key
-HEARD: Final = "heard"  # a live run gave the key's answer to its node
+HEARD: Final = "heard"  # a live run gave the key's answer, or the signals that it held, to its node
 REPORT: Final = "report"  # why the run failed, under the task and key to blame
 SIGNED: Final = "signed"  # who made a call that is no answer, under no task and the call's name
 
@@ -41,6 +44,11 @@ STEP_KINDS: Final = frozenset({STEP, UNTYPED, FAILURE, RETRYING, ABANDONED})
 CALL_KINDS: Final = frozenset({CALL, FAILURE, ABANDONED})
 PAUSE_KINDS: Final = frozenset({PAUSE, ANSWER, TIMEOUT, WITHDRAWN})
 TIMER_KINDS: Final = frozenset({TIMER, SLEPT, WITHDRAWN})
+RECEIVE_KINDS: Final = frozenset({RECEIVING, SIGNAL, TIMEOUT, WITHDRAWN})
+DRAIN_KINDS: Final = frozenset({DRAINED, WITHDRAWN})
+MAIL_KINDS: Final = RECEIVE_KINDS | DRAIN_KINDS
+OPEN_KINDS: Final = frozenset({PAUSE, TIMER, RECEIVING})  # their value is a `Wait`
+ENDING_KINDS: Final = frozenset({ANSWER, TIMEOUT, SLEPT, SIGNAL})  # what came for a wait from outside
 SAGA_KINDS: Final = frozenset({UNDOING})
-KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | SAGA_KINDS | {STOPPED}
+KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | MAIL_KINDS | SAGA_KINDS | {STOPPED}
 KINDS: Final = KEYED_KINDS | {RESULT, HALTED, WOKE, FINISHING, CHECKPOINT, FORGOTTEN, EXEMPT, HEARD, REPORT, SIGNED}

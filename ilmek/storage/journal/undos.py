@@ -1,11 +1,14 @@
-"""Saying which undos are lost when an unfinished superstep is dropped."""
+"""Saying which undos and signals are lost when an unfinished superstep is dropped."""
 
 import logging
 from collections.abc import Sequence
 
 from ilmek.logs import log
+from ilmek.storage.journal import kinds
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
+
+_NAMED = 20
 
 
 def name_undos(addresses: Sequence[Address]) -> str:
@@ -16,3 +19,14 @@ def warn_of_dropped_undos(journal: Journal, thread_id: str, cause: str, within: 
     """Only for the tasks whose paths begin with `within`."""
     if journal.tasks and (left := [address for address in journal.undos_left() if address[0].startswith(within)]):
         log(logging.WARNING, "%s dropped undos that have not run: %s", cause, name_undos(left), thread_id=thread_id)
+    spent = [
+        (task, key)
+        for task, entries in journal.tasks.items()
+        for key, entry in entries.items()
+        if entry.kind == kinds.SIGNAL or (entry.kind == kinds.DRAINED and entry.value != "[]")
+        if task.startswith(within) and (task, key) not in journal.held
+    ]
+    if spent:
+        message = "%s dropped work that had taken signals, which stay spent: %s"
+        more = f" and {len(spent) - _NAMED:,} more" if len(spent) > _NAMED else ""
+        log(logging.WARNING, message, cause, name_undos(spent[:_NAMED]) + more, thread_id=thread_id)

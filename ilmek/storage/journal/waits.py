@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, cast
 from pydantic_core import from_json, to_json
 
 # Fields that the first release does not know. It refuses the thread, and so takes no answer that it cannot check.
-_NEWER = ("eager", "code", "assignees", "exclude", "signed")
+_NEWER = ("eager", "code", "assignees", "exclude", "signed", "signal")
 
 
 class Wait(NamedTuple):
-    """A pause, or with no token a timer."""
+    """A pause, or with no token a timer or a wait for mail."""
 
     id: str
     node: str
@@ -28,6 +28,7 @@ class Wait(NamedTuple):
     assignees: Sequence[str] = ()  # empty if anyone may answer
     exclude: Sequence[str] = ()
     signed: bool = False  # the node wants to know who answered
+    signal: str = ""  # the name that it waits for
 
     def dump(self) -> str:
         fields = self._asdict()

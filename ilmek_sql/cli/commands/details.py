@@ -9,7 +9,9 @@ import click
 from ilmek import Checkpointer, JournalEntry, Pending, ThreadInfo
 from ilmek.runtime.diagnosis import stored_failure
 from ilmek.storage import StoredEvents
+from ilmek.storage.mail.summary import stored_mail
 from ilmek_sql.cli.command import Invocation, command, existing_thread
+from ilmek_sql.cli.commands.mail import as_document, print_mail
 from ilmek_sql.cli.failures import no_thread, summary_of
 from ilmek_sql.cli.output import Output
 from ilmek_sql.cli.pages import every
@@ -57,8 +59,14 @@ async def _pauses(checkpointer: Checkpointer, thread_id: str) -> list[Pending]:
 @command()
 @click.argument("thread_id", metavar="THREAD")
 async def show(invocation: Invocation, thread_id: str) -> None:
-    """Show a thread's state, pauses, error and journal."""
+    """Show a thread's state, pauses, mail, error and journal."""
     async with invocation.checkpointer() as checkpointer:
+        is_missing = await checkpointer.describe(thread_id) is None
+        mail = await stored_mail(checkpointer, thread_id)
+        if is_missing and mail:
+            invocation.output.result(f'There is no thread "{thread_id}" yet.', thread_id=thread_id, **as_document(mail))
+            print_mail(invocation.output, mail)
+            return
         info = await existing_thread(checkpointer, thread_id)
         state = await checkpointer.stored_state(thread_id)
         pauses = await _pauses(checkpointer, thread_id)
@@ -68,7 +76,7 @@ async def show(invocation: Invocation, thread_id: str) -> None:
     output = invocation.output
     if output.wants_json:
         parts = {"state": state, "pending": pauses, "journal": journal, "failure": failure}
-        output.json(info.model_dump(mode="json") | parts)
+        output.json(info.model_dump(mode="json") | parts | as_document(mail))
         return
     _print_summary(output, info)
     if failure is not None and failure["traceback"] != info.error:
@@ -78,6 +86,7 @@ async def show(invocation: Invocation, thread_id: str) -> None:
     _print_heading(output, "State")
     output.lines(as_json(state, indent=2), "  ")
     print_pauses(output, pauses)
+    print_mail(output, mail)
     if journal:
         _print_heading(output, "Journal")
         output.table(["AT", "TASK", "KIND", "KEY", "VALUE"], [_timeline_row(entry) for entry in journal], indent="  ")

@@ -10,6 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from ilmek.errors import ArgumentError, GraphError
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import Leaving, OpenRace, current_race
+from ilmek.runtime.node.operations.mail.signals import Receipt, Taking
 from ilmek.runtime.node.operations.waits import Pause, Question
 
 K = TypeVar("K")
@@ -27,7 +28,7 @@ class Race(Generic[K]):
         self._unstarted: list[tuple[K, Awaitable[Any]]] = []
         self._running: dict[K, asyncio.Future[Any]] = {}
         self._finished: deque[tuple[K, asyncio.Future[Any]]] = deque()
-        self._pauses: dict[asyncio.Future[Any], Pause] = {}  # branches that are just a pause
+        self._pauses: dict[asyncio.Future[Any], Pause | Taking] = {}  # branches that are just a pause or a receive
         self._changed = asyncio.Event()
         if not isinstance(branches, Mapping) or not branches:
             _close(branches if isinstance(branches, list | tuple | set) else [branches])
@@ -63,6 +64,8 @@ class Race(Generic[K]):
             future.add_done_callback(partial(self._on_finished, name))
             if isinstance(branch, Question):
                 self._pauses[future], branch.pause.is_branch = branch.pause, True
+            elif isinstance(branch, Receipt):
+                self._pauses[future], branch.operation.is_branch = branch.operation, True
 
     async def __aenter__(self) -> Self:
         if self._open is not None:

@@ -16,6 +16,8 @@ from ilmek.storage.journal.paths import owner_key
 _NAMES = {
     **dict.fromkeys(kinds.CALL_KINDS, "a subgraph call"),
     **dict.fromkeys(kinds.STEP_KINDS, "a step"),
+    **dict.fromkeys(kinds.DRAIN_KINDS, "a drain"),
+    **dict.fromkeys(kinds.RECEIVE_KINDS, "a receive"),
     **dict.fromkeys(kinds.TIMER_KINDS, "a sleep"),
     **dict.fromkeys(kinds.PAUSE_KINDS, "a pause"),
     **dict.fromkeys(kinds.SAGA_KINDS, "a saga"),

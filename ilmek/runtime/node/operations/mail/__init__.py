@@ -1,0 +1,1 @@
+"""Operations on what other threads and the application send: signals, and children."""

@@ -1,0 +1,121 @@
+"""Looking for what a thread's open waits are waiting for, and staging it as their outcomes.
+
+A signal is staged as *held*: its wait has ended, but it stays in the mailbox until the node is given it. So the loser
+of a race, or a superstep that is dropped before then, takes nothing.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.waits import fire_timers
+from ilmek.storage.journal import kinds
+from ilmek.storage.journal.entries import Details, Entry
+from ilmek.storage.journal.fold import Journal
+from ilmek.storage.journal.paths import Address
+from ilmek.storage.mail.reading import MailboxReader
+from ilmek.storage.port import Port
+
+
+class Arrival(NamedTuple):
+    at: int
+    address: Address
+    kind: str
+    value: str
+    details: Details
+
+
+class Mail:
+    """What one call knows of its thread's mail."""
+
+    def __init__(self, port: Port, thread_id: str) -> None:
+        self._port, self._thread_id = port, thread_id
+        self.looked_for: set[Address] = set()
+        self.complete_at: int | None = None  # the latest look has seen all that was stored by this time
+        self.new_waits: dict[Address, int] = {}  # each with the rank from which its node has had no outcome yet
+        self.taken = 0  # how many signals this run's nodes were given
+
+    @cached_property
+    def box(self) -> MailboxReader:
+        return MailboxReader(self._port, self._thread_id)
+
+
+def mail_of(draft: Draft) -> Mail:
+    assert draft.store is not None
+    if draft.mail is None:
+        draft.mail = Mail(draft.store, draft.row.thread_id)
+    return draft.mail
+
+
+def held_keys(journal: Journal) -> set[str]:
+    return {key for keys in journal.held.values() for key in keys}
+
+
+async def look_for_mail(draft: Draft, lease: str | None = None) -> None:
+    """Call it before `end_waits`. Given the run's lease, a signal that comes later is sure to refuse its release."""
+    mail, waits = mail_of(draft), draft.journal.mail_waits.copy()
+    wanted = Counter(wait.signal for wait in waits.values())
+    if lease is not None and not waits.keys() <= mail.new_waits.keys():  # a new one may well find its signal there
+        await mail.box.watch(lease, wanted, draft.row.revision)
+    mail.complete_at = await mail.box.read(wanted, held_keys(draft.journal))
+    mail.looked_for = set(waits)
+
+
+def arrivals(draft: Draft) -> list[Arrival]:
+    """What the latest look found for the open waits, oldest first."""
+    if not draft.journal.mail_waits or draft.mail is None:
+        return []
+    box, held, found = draft.mail.box, held_keys(draft.journal), []
+    queues = {wait.signal: box.free(wait.signal, held) for wait in draft.journal.mail_waits.values()}
+    oldest = {name: next(queue, None) for name, queue in queues.items()}
+    for address, wait in draft.journal.mail_waits.items():
+        if (row := oldest[wait.signal]) is not None and not wait.is_due(row.at - 1):
+            found.append(Arrival(row.at, address, kinds.SIGNAL, row.value, Details(held=[row.key])))
+            oldest[wait.signal] = next(queues[wait.signal], None)
+    return sorted(found, key=lambda arrival: arrival.at)
+
+
+def end_waits(draft: Draft, answers: Sequence[Entry] = ()) -> list[Entry]:
+    """Stage the end of each wait that is due or has mail, ranked by time with these answers, which no node has had."""
+    if not draft.journal.mail_waits or (mail := draft.mail) is None:
+        return fire_timers(draft)
+    found = arrivals(draft)
+    # A timer may fire only if all that was stored before it was due has been seen.
+    now = max([mail.complete_at or draft.now(), *(each.at for each in found), *(each.at for each in answers)])
+    spared = {arrival.address for arrival in found} | (draft.journal.mail_waits.keys() - mail.looked_for)
+    ended = fire_timers(draft, now, spared)
+    unseen: dict[str, list[Entry]] = {}
+    for entry in (*answers, *ended) if found else ():
+        unseen.setdefault(entry.task, []).append(entry)
+    queued: dict[tuple[str, int], list[Entry]] = {}
+    for arrival in found:
+        task, rivals = arrival.address[0], unseen.get(arrival.address[0], [])
+        if (floor := mail.new_waits.get(arrival.address)) is not None:
+            if (task, floor) not in queued:
+                queued[task, floor] = not_handed_over(draft.journal, task, floor)
+            rivals = queued[task, floor]
+        ended.append(stage_arrival(draft, arrival, rivals))
+    return ended
+
+
+def stage_arrival(draft: Draft, arrival: Arrival, rivals: Iterable[Entry]) -> Entry:
+    """It ranks ahead of those of `rivals` that came later."""
+    details = arrival.details | Details(due=arrival.at)
+    if later := [entry.rank[0] for entry in rivals if _time_of(draft.journal, entry) > arrival.at]:
+        details["rank"] = min(later)
+    return draft.record(*arrival.address, arrival.kind, arrival.value, details)
+
+
+def not_handed_over(journal: Journal, task: str, floor: int) -> list[Entry]:
+    """The task's ended waits from this rank on. One that a step followed may have been acted on by an earlier pass."""
+    entries = journal.tasks.get(task, {}).values()
+    acted = max((entry.seq for entry in entries if entry.kind in kinds.STEP_KINDS | kinds.CALL_KINDS), default=0)
+    return [entry for entry in entries if entry.kind in kinds.ENDING_KINDS and entry.rank[0] >= max(floor, acted)]
+
+
+def _time_of(journal: Journal, entry: Entry) -> int:
+    if entry.kind in (kinds.SLEPT, kinds.TIMEOUT):
+        return journal.asked[entry.task, entry.key].deadline or entry.at
+    return entry.details.get("due", entry.at)

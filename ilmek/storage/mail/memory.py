@@ -1,0 +1,182 @@
+"""Mailboxes and waiting inputs for the backend that keeps threads in this process."""
+
+import heapq
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+from typing import Any, Protocol
+
+from ilmek.storage.commits import STAMP_LENGTH, STAMPS_KEPT
+from ilmek.storage.extensions import Attachment
+from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
+from ilmek.storage.rows import ThreadRow
+
+Attach = Callable[[Callable[[], object]], Attachment]
+"""Makes an attachment of a function, which the backend calls under its lock."""
+
+_at = attrgetter("at")
+
+
+class _Thread(Protocol):
+    row: ThreadRow
+
+
+@dataclass(slots=True)
+class _Mailbox:
+    waiting: dict[str, OrderedDict[str, SignalRow]] = field(default_factory=dict)  # by name and key
+    set_aside: dict[str, SignalRow] = field(default_factory=dict)
+    known: dict[str, tuple[int, str | None]] = field(default_factory=dict)  # each signal's `at` and request id, by key
+    requests: set[str | None] = field(default_factory=set)
+    watched: frozenset[str] = frozenset()
+    count: int = 0
+    last_at: int = 0
+
+
+class MemoryMailboxes(Mailboxes):
+    def __init__(
+        self, lock: threading.Lock, now: Callable[[], int], threads: Mapping[str, _Thread], attach: Attach
+    ) -> None:
+        self._lock, self._now, self._threads, self._attach = lock, now, threads, attach
+        self._boxes: dict[str, _Mailbox] = {}
+        self._places: dict[str, tuple[_Mailbox, str]] = {}  # each waiting signal's mailbox and name, by key
+
+    async def write_signal(
+        self, thread_id: str, key: str, name: str, value: str, *, request_id: str | None, limit: int
+    ) -> Delivery:
+        with self._lock:
+            box = self._box(thread_id)
+            if key in box.known:
+                return Delivery("stored")
+            if request_id is not None and request_id in box.requests:
+                return Delivery("repeated")
+            if box.count >= limit:
+                return Delivery("full")
+            box.count, box.last_at = box.count + 1, max(self._now(), box.last_at + 1)
+            box.waiting.setdefault(name, OrderedDict())[key] = SignalRow(key, name, value, box.last_at)
+            box.known[key], self._places[key] = (box.last_at, request_id), (box, name)
+            box.requests.add(request_id)
+            if name not in box.watched:
+                return Delivery("stored")
+            box.watched = frozenset()
+            return Delivery("stored", self._ring(self._threads[thread_id], key))
+
+    def _box(self, thread_id: str) -> _Mailbox:
+        return self._boxes.get(thread_id) or self._boxes.setdefault(thread_id, _Mailbox())
+
+    def _ring(self, thread: _Thread, key: str) -> str:
+        row, now = thread.row, self._now()
+        due_at = min(row.due_at or now, now) if row.status in ("sleeping", "interrupted") else row.due_at
+        stamps = (key[:STAMP_LENGTH] + row.stamps)[: STAMP_LENGTH * STAMPS_KEPT]
+        thread.row = row._replace(revision=row.revision + 1, stamps=stamps, due_at=due_at)
+        return row.graph
+
+    async def write_watch(self, thread_id: str, lease: str, names: Collection[str]) -> bool:
+        with self._lock:
+            if (thread := self._threads.get(thread_id)) is None or thread.row.lease != lease:
+                return False
+            self._box(thread_id).watched = frozenset(names)
+            return True
+
+    async def read_signals(
+        self, thread_id: str, after: Mapping[str, int], limit: int
+    ) -> tuple[int, Sequence[SignalRow]]:
+        with self._lock:
+            waiting = box.waiting if (box := self._boxes.get(thread_id)) else {}
+            found: list[SignalRow] = []
+            for name in after.keys() & waiting.keys():
+                found += islice((row for row in waiting[name].values() if row.at > after[name]), limit)
+            return self._now(), sorted(found, key=_at)
+
+    async def read_mailbox(self, thread_id: str, *, set_aside: bool, limit: int) -> tuple[int, Sequence[SignalRow]]:
+        with self._lock:
+            box = self._boxes.get(thread_id) or _Mailbox()
+            rows = [row for each in ([box.set_aside] if set_aside else box.waiting.values()) for row in each.values()]
+            return len(rows), heapq.nsmallest(limit, rows, key=_at)
+
+    async def read_mailboxes(self, *, after: str, limit: int) -> tuple[int, Sequence[str]]:
+        with self._lock:
+            return self._now(), heapq.nsmallest(limit, (each for each in self._boxes if each > after))
+
+    def taking(self, keys: Sequence[str]) -> Attachment:
+        def take() -> None:
+            for key in keys:
+                self._remove(key)
+
+        return self._attach(take)
+
+    def setting_aside(self, key: str, reason: str) -> Attachment:
+        return self._attach(lambda: self._remove(key, reason))
+
+    def _remove(self, key: str, reason: str | None = None) -> None:
+        if key in self._places:
+            box, name = self._places.pop(key)
+            row, box.count = box.waiting[name].pop(key), box.count - 1
+            if not box.waiting[name]:
+                del box.waiting[name]
+            if reason is not None:
+                box.set_aside[key] = row._replace(reason=reason)
+
+    async def drop_taken(self, thread_id: str, *, until: int) -> None:
+        with self._lock:
+            box = self._boxes.get(thread_id) or _Mailbox()
+            for key, (at, request_id) in list(box.known.items()):
+                if at <= until and request_id is None and key not in self._places and key not in box.set_aside:
+                    del box.known[key]
+
+    async def drop_unclaimed(self, thread_id: str, *, until: int) -> None:
+        with self._lock:
+            if thread_id in self._threads or (box := self._boxes.get(thread_id)) is None:
+                return
+            for key in [key for key, (at, _) in box.known.items() if at <= until]:
+                self._remove(key)
+                box.requests.discard(box.known.pop(key)[1])
+            if not box.known:
+                del self._boxes[thread_id]
+
+    def drop_thread(self, row: ThreadRow) -> None:
+        """Called under the lock."""
+        for key in self._boxes.pop(row.thread_id).known if row.thread_id in self._boxes else ():
+            self._places.pop(key, None)
+
+
+class MemoryInputs(WaitingInputs):
+    def __init__(self, lock: threading.Lock, attach: Attach) -> None:
+        self._lock, self._attach = lock, attach
+        self._inputs: dict[int, dict[int, InputRow]] = {}  # by the thread's uid, and their number
+
+    def adding(self, uid: int, row: InputRow) -> Attachment:
+        return self._attach(lambda: self._inputs.setdefault(uid, {}).setdefault(row.number, row))
+
+    def settling(self, uid: int, numbers: Sequence[int], outcome: str, checkpoint: int | None) -> Attachment:
+        return self._attach(lambda: self._change(uid, numbers, value=None, outcome=outcome, checkpoint=checkpoint))
+
+    def setting_aside(self, uid: int, number: int, outcome: str, reason: str) -> Attachment:
+        return self._attach(lambda: self._change(uid, [number], outcome=outcome, reason=reason))
+
+    def _change(self, uid: int, numbers: Sequence[int], **changes: Any) -> None:
+        rows = self._inputs.get(uid, {})
+        rows.update({number: rows[number]._replace(**changes) for number in numbers if number in rows})
+
+    async def read_inputs(self, uid: int, *, first: int, limit: int) -> Sequence[InputRow]:
+        with self._lock:
+            rows = self._inputs.get(uid, {})
+            numbers = range(first, next(reversed(rows), 0) + 1)
+            return list(islice((rows[number] for number in numbers if number in rows), limit))
+
+    async def find_input(self, uid: int, request_id: str) -> int | None:
+        with self._lock:
+            return next(
+                (row.number for row in self._inputs.get(uid, {}).values() if row.request_id == request_id), None
+            )
+
+    async def drop_inputs(self, uid: int, *, last: int) -> None:
+        with self._lock:
+            if rows := self._inputs.get(uid):
+                self._inputs[uid] = {n: row for n, row in rows.items() if n > last or row.value is not None}
+
+    def drop_thread(self, row: ThreadRow) -> None:
+        """Called under the lock."""
+        self._inputs.pop(row.uid, None)

@@ -1,0 +1,3 @@
+from tests.replay.conftest import build
+
+__all__ = ["build"]
