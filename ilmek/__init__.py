@@ -43,6 +43,7 @@ from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo
 from ilmek.storage.memory import InMemoryCheckpointer
 from ilmek.storage.people.actors import Actor
 from ilmek.storage.upkeep.stats import ThreadCount
+from ilmek.sync import run_sync
 from ilmek.workers.worker import Worker
 
 __all__ = [
@@ -111,6 +112,7 @@ __all__ = [
     "resume",
     "resume_keyed",
     "run",
+    "run_sync",
     "set_step",
     "to_mermaid",
     "to_spec",

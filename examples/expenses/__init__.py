@@ -1,0 +1,1 @@
+"""Expenses that a colleague approves: a Django application with a Celery worker."""
