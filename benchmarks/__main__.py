@@ -7,12 +7,12 @@ import sqlite3
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import agents, chart, histories, profile, release, scale, speed
+from benchmarks import agents, chart, histories, profile, release, scale, speed, streams
 from benchmarks.harness import BACKENDS
 from benchmarks.workloads import SIZES
 from tests.support.postgres import PostgresServer
 
-PARTS = ("speed", "release", "import", "profile", "sizes", "agent-history", "agent", *scale.EXPERIMENTS)
+PARTS = ("speed", "release", "import", "profile", "sizes", "agent-history", "agent", "streams", *scale.EXPERIMENTS)
 
 
 def main() -> None:
@@ -44,6 +44,8 @@ def main() -> None:
             histories.report_agent_turns(server, args.backends)
         if "agent" in args.parts:
             agents.report(server, args.rounds)
+        if "streams" in args.parts:
+            streams.report(server, args.rounds)
         if experiments := [part for part in args.parts if part in scale.EXPERIMENTS]:
             scale.report(server, args.backends, experiments)
 

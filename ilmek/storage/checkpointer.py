@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from uuid import UUID
 
 from ilmek.arguments import checked_count, checked_id, checked_name, checked_seconds
@@ -24,6 +24,7 @@ from ilmek.storage.people.records import find_pause
 from ilmek.storage.people.tags import untag_pauses
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
+from ilmek.storage.shown.events import Event
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
 from ilmek.storage.stopping.asking import ask_to_stop
 from ilmek.storage.stopping.marks import without_stop
@@ -32,9 +33,6 @@ from ilmek.storage.streams.retention import drop_old_events
 from ilmek.storage.streams.subscription import subscribe
 from ilmek.storage.upkeep.retention import entry_dropper, every_thread, expired_threads, prune_thread
 from ilmek.storage.upkeep.stats import ThreadCount, count_threads
-
-if TYPE_CHECKING:
-    from ilmek.events import Event
 
 
 class Checkpointer(Port):
@@ -167,7 +165,7 @@ class Checkpointer(Port):
 
     def subscribe(
         self, thread_id: str | UUID, *types: str, after: int = 0
-    ) -> "AbstractAsyncContextManager[AsyncIterator[Event]]":
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """The thread's stored events after a cursor, and then the live ones: all, or those of `types`.
 
         Its graph needs `publish=True`, and it need not exist yet. The events go on until the block is left.

@@ -19,6 +19,7 @@ from tests.chaos.faults import KINDS, Faults
 from tests.chaos.fleet import Fleet
 from tests.chaos.process import Settings
 from tests.chaos.workload import ORDER
+from tests.streams.support import all_stored, is_whole
 
 _WAITING_PER_PROCESS = 20  # a pool with its renewals, twice over for a forked child
 
@@ -72,6 +73,9 @@ async def chaos(options, database, directory):
         found.violations["tags of closed pauses"] = database.execute(
             "SELECT name FROM ilmek_tags WHERE name NOT LIKE '%-%'"
         )
+        streams = {thread: await all_stored(checkpointer, thread) for thread in threads}
+        found.figures["events stored"] = sum(map(len, streams.values()))
+        found.violations["streams disordered or unended"] = [each for each in threads if not is_whole(streams[each])]
     found.violations["processes that died unasked"] = [*fleet.deaths, *fleet.children]
     piled_up = faults.most_waiting > _WAITING_PER_PROCESS * options.processes
     found.violations["connections piled up behind a lock"] = [faults.most_waiting] * piled_up

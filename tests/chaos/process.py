@@ -20,7 +20,7 @@ from ilmek import Actor, LeaseLostError, ResumeError, StorageError, Worker, resu
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.queries import statements
 from tests.chaos.ledger import Ledger
-from tests.chaos.workload import ORDER
+from tests.chaos.workload import ORDER, PUBLISHED
 
 AT_ONCE = 20
 LABELS = {"tenant": "acme"}
@@ -55,6 +55,11 @@ class Unfenced(SQLCheckpointer):
     async def write_renewal(self, uid, lease):
         await super().write_renewal(uid, lease)
         return True
+
+
+def graph_of(thread):
+    """Workers always publish. So half of the threads mix runs that do with runs that do not."""
+    return PUBLISHED if int(thread[-1]) % 2 else ORDER
 
 
 class Process:
@@ -116,7 +121,7 @@ class Process:
 
     async def _work(self):
         # A thread may well meet many kills in a row here without being their cause.
-        worker = Worker(ORDER, self._checkpointer, self._ledger, AT_ONCE, poll=0.1, grace=0, max_crashes=1000)
+        worker = Worker(PUBLISHED, self._checkpointer, self._ledger, AT_ONCE, poll=0.1, grace=0, max_crashes=1000)
         while True:
             with contextlib.suppress(StorageError):  # it started while the database was down
                 await worker.serve()
@@ -126,7 +131,9 @@ class Process:
         while True:
             thread = await self._starting.get()
             named = {"by": "clerk", "labels": LABELS} if thread[-1] in "01234" else {}
-            call = run(ORDER, {"log": [f"input={thread}"]}, request_id="order", **named, **self._options(thread))
+            call = run(
+                graph_of(thread), {"log": [f"input={thread}"]}, request_id="order", **named, **self._options(thread)
+            )
             if not await self._make(call, thread, "input", thread):
                 await asyncio.sleep(0.1)
                 self._starting.put_nowait(thread)
@@ -144,7 +151,7 @@ class Process:
     async def _answer(self, pause):
         answer = secrets.token_hex(6)
         by = Actor(f"giver of {answer}", ["staff"]) if pause.assignees else None
-        call = resume_keyed(ORDER, {pause.token: answer}, by=by, **self._options(pause.thread_id))
+        call = resume_keyed(graph_of(pause.thread_id), {pause.token: answer}, by=by, **self._options(pause.thread_id))
         with contextlib.suppress(ResumeError):
             await self._make(call, pause.thread_id, pause.payload, answer)
         self._answering.remove(pause.token)

@@ -39,6 +39,7 @@ def test_no_kind_of_fault_breaks_a_promise(database, faults):
     assert {kind: figures[kind] for kind in faults} == faults
     assert figures["inputs accepted"] == 40
     assert figures["steps recorded"] >= 400
+    assert figures["events stored"] >= 400
     assert figures["takeovers"] > 0
 
 

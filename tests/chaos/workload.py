@@ -1,5 +1,7 @@
 """The graph under chaos."""
 
+import dataclasses
+
 from ilmek import START, Send, Signed, graph
 from tests.chaos.extras import EXTRAS, extra_of
 from tests.chaos.steps import Declined, recorded, step
@@ -62,3 +64,4 @@ def order_graph():
 
 
 ORDER = order_graph()
+PUBLISHED = dataclasses.replace(ORDER, publish=True)

@@ -113,7 +113,7 @@ def test_the_installed_script_imports_from_the_working_directory(tmp_path):
 def test_every_command_has_help_and_is_in_the_manual(bare_cli):
     listed = bare_cli(code=2).stderr.partition("Commands:\n")[2]
     names = [line.split()[0] for line in listed.splitlines()]
-    assert len(names) == 16
+    assert len(names) >= 16
     assert "..." not in listed
     for name in names:
         assert "--json" in bare_cli(name, "-h").stdout

@@ -91,7 +91,7 @@ GRAPH = build()
 class Real:
     """The model's calls, made on a backend."""
 
-    new_tap, assignees = Tap, None
+    new_tap, assignees, graph = Tap, None, GRAPH
 
     def __init__(self, backend):
         self.backend = backend
@@ -128,7 +128,7 @@ class Real:
         self.trouble = trouble
         if at is not None:
             options["checkpoint_id"] = (await self._history())[at].checkpoint_id
-        call = function(GRAPH, *args, thread_id=self.thread_id, checkpointer=self.tap, deps=self, **options)
+        call = function(self.graph, *args, thread_id=self.thread_id, checkpointer=self.tap, deps=self, **options)
         try:
             return (await (call.submit() if submit else call)).status
         except StorageError:

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from ilmek import history, recover, resume, resume_keyed, run
+from ilmek import LimitError, get_thread, history, recover, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
-from tests.formats.threads import ORDERS, PAYOUTS, World
+from tests.formats.threads import ORDERS, PAYOUTS, TALKS, World
 from tests.people.payments import FOUR_EYES, ONE, TWO
+from tests.streams.support import assert_ordered, take
 from tests.support.processes import ROOT
 
 
@@ -77,3 +78,21 @@ async def test_a_stored_approval_keeps_its_people_and_is_found_by_its_tags(revis
         result = await resume(FOUR_EYES, True, by=TWO, thread_id=info.thread_id, checkpointer=checkpointer)
         assert [entry.by for entry in await checkpointer.journal(info.thread_id)] == ["clerk", *result.state.log]
         assert await checkpointer.find_pause(pause.token) == pause
+
+
+@pytest.mark.parametrize("revision", REVISIONS[1:])
+async def test_stored_events_are_read_and_their_stream_goes_on(revision, database_url):
+    restore(database_url, revision, json.loads(Path(__file__).with_name(f"{revision}.json").read_text())["tables"])
+    async with SQLCheckpointer(database_url) as checkpointer, checkpointer.subscribe("published") as live:
+        on = {"thread_id": "published", "checkpointer": checkpointer}
+        old, thread = await take(live), await get_thread(TALKS, **on)
+        await recover(TALKS, **on)
+        new = await take(live)
+        with pytest.raises(LimitError):
+            await checkpointer.subscribe("published", after=1).__aenter__()
+    assert_ordered(old + new)
+    assert old[-1].cursor <= thread.cursor < new[0].cursor
+    assert [(event.text, event.replayed) for event in old + new if event.type == "token"] == [
+        *(("çay\0", False), ("çay\0", True))
+    ]
+    assert old[-2].pending[0].payload == "More?"

@@ -17,6 +17,7 @@ from typing import Annotated
 from pydantic import BaseModel
 
 from ilmek import START, Append, Command, Merge, Retry, Send, graph, idempotency_key, resume, resume_keyed, run
+from ilmek.storage import StoredEvents
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
 from tests.people.payments import FOUR_EYES, ONE
@@ -140,6 +141,25 @@ async def write_approval(checkpointer):
     await resume(FOUR_EYES, True, by=ONE, **on)
 
 
+async def talk(state, ctx):
+    ctx.emit_token("çay\0")
+    ctx.emit({"n": 1})
+    await ctx.interrupt("More?")
+
+
+TALKS = graph("talks", Order, publish=True).node("talk", talk).edge(START, "talk").compile()
+
+
+async def write_events(checkpointer):
+    """A floor, a run's events, and the mark of work that is queued."""
+    on = {"thread_id": "published", "checkpointer": checkpointer}
+    first = await run(TALKS, **on)
+    uid = (await checkpointer.read_thread("published")).thread.uid
+    await checkpointer.extension(StoredEvents).drop_events(uid, through=first.cursor, limit=100)
+    await run(TALKS, {}, discard="always", **on)
+    await resume(TALKS, True, **on).submit()
+
+
 async def write(path):
     world = World(is_up=False)
     async with SQLCheckpointer(f"sqlite:///{path}") as checkpointer:
@@ -155,6 +175,7 @@ async def write(path):
         await write_payout(checkpointer)
         [pause] = await checkpointer.pending()
         await write_approval(checkpointer)
+        await write_events(checkpointer)
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.row_factory = sqlite3.Row
         names = [name for [name] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]

@@ -1,9 +1,12 @@
 """Publishing graphs, and ways to read what they stored."""
 
 import asyncio
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from ilmek import START, graph
+from ilmek.storage import StoredEvents
+from ilmek.storage.shown.events import EVENT_TYPES
+from ilmek.storage.streams.batches import events_in
 from tests.support.graphs import Log
 
 
@@ -50,9 +53,26 @@ def outline(events):
     return [event.status if event.type == "run_end" else event.type for event in events if event.type[:4] == "run_"]
 
 
-def assert_ordered(events):
+async def all_stored(checkpointer, thread_id="t"):
+    """What is there now, without waiting for more."""
+    storage, events, after = checkpointer.extension(StoredEvents), [], 0
+    while (page := await storage.read_events(thread_id, after=after, limit=500)) and page.rows:
+        events += [event for row in page.rows for event in events_in(row, thread_id, 0, EVENT_TYPES)]
+        after = page.rows[-1].cursor
+    return events
+
+
+def is_whole(events):
     """Cursors grow, and each run's events lie between its one start, unless a crash lost that, and its one end."""
-    assert all(earlier.cursor < later.cursor for earlier, later in pairwise(events))
-    for earlier, later in pairwise(events):
-        assert (earlier.run_id != later.run_id) == (earlier.type == "run_end"), (earlier, later)
-        assert earlier.seq < later.seq if earlier.run_id == later.run_id else later.type in ("run_start", "run_end")
+    runs = [list(each) for _, each in groupby(events, lambda event: event.run_id)]
+    return (
+        all(earlier.cursor < later.cursor for earlier, later in pairwise(events))
+        and len(runs) == len({event.run_id for event in events})
+        and all(earlier.seq < later.seq for each in runs for earlier, later in pairwise(each))
+        and all([event for event in each if event.type == "run_end"] == each[-1:] for each in runs)
+        and all([event for event in each if event.type == "run_start"] == each[:-1][:1] for each in runs)
+    )
+
+
+def assert_ordered(events):
+    assert events and is_whole(events), [(event.cursor, event.type, event.run_id) for event in events]

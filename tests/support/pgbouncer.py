@@ -27,6 +27,7 @@ def pgbouncer(url, *, pool_size=3):
         "unix_socket_dir =",
         "auth_type = any",
         "pool_mode = transaction",
+        "server_login_retry = 1",  # else it turns clients away for 15 seconds after a restart
         f"default_pool_size = {pool_size}",
         # Each transaction gets another server connection, which shows any reliance on a session.
         "server_round_robin = 1",

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any
 
-from ilmek.events import EVENT_TYPES, Event, checked_types
 from ilmek.runtime.thread.draft import Draft
+from ilmek.storage.shown.events import EVENT_TYPES, Event, checked_types
 
 
 class Emitter:

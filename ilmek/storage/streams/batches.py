@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ilmek.events import EVENT_TYPES, Event
 from ilmek.storage.listings import Pending
+from ilmek.storage.shown.events import EVENT_TYPES, Event
 from ilmek.storage.streams.port import EventRow
 
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=to_jsonable_python).encode

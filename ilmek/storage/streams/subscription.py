@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from ilmek.errors import ArgumentError, LimitError, ThreadStateError
-from ilmek.events import Event, checked_types
 from ilmek.logs import log
 from ilmek.storage.commits import required, retrying
 from ilmek.storage.damage import reading
 from ilmek.storage.hints import Waiter, events_topic
 from ilmek.storage.port import TransientStorageError
+from ilmek.storage.shown.events import Event, checked_types
 from ilmek.storage.streams.batches import events_in
 from ilmek.storage.streams.cursors import SPAN
 from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
