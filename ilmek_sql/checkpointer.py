@@ -21,6 +21,7 @@ from ilmek_sql.client import Client
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.extensions.attachments import SQLAttachments
+from ilmek_sql.extensions.backlogs import SQLBacklogs
 from ilmek_sql.extensions.batches import SQLRowBatches
 from ilmek_sql.extensions.counts import SQLCounts
 from ilmek_sql.extensions.events import SQLEvents
@@ -81,6 +82,7 @@ class SQLCheckpointer(Checkpointer):
 
     async def aclose(self) -> None:
         """Close this event loop's connections. A later call opens new ones."""
+        await super().aclose()
         await self._client.close()
 
     async def schema_status(self) -> SchemaStatus:
@@ -113,6 +115,7 @@ class SQLCheckpointer(Checkpointer):
             SQLHintRelay(self._client),
             SQLEvents(self._client),
             SQLTags(self._client),
+            SQLBacklogs(self._client),
             SQLPauseRecords(self._client),
             SQLMailboxes(self._client),
             SQLInputs(self._client),

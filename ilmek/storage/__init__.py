@@ -9,11 +9,14 @@ from ilmek.storage.port import TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.stopping.batches import RowBatches
 from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
+from ilmek.storage.upkeep.backlog import BacklogRow, Backlogs
 from ilmek.storage.upkeep.stats import CountRow, Counts
 
 __all__ = [
     "Attachment",
     "Attachments",
+    "BacklogRow",
+    "Backlogs",
     "CheckpointRow",
     "CountRow",
     "Counts",

@@ -54,6 +54,7 @@ class Checkpointer(Port):
 
     async def aclose(self) -> None:
         """Close what this checkpointer opened. Threads stay as they are."""
+        self._local.measured.clear()
 
     async def describe(self, thread_id: str | UUID) -> ThreadInfo | None:
         """A thread's graph, status and times, or `None` if there is no such thread. Loads no state."""

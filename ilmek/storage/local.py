@@ -189,3 +189,4 @@ class Local:
         self.hints = Hints(port)
         self.traffic: dict[asyncio.AbstractEventLoop, Traffic] = {}
         self.holders: dict[str | None, Holder] = {}  # by lease token
+        self.measured: set[str] = set()  # the graphs whose backlogs metrics report

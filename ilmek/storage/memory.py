@@ -20,6 +20,7 @@ from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
 from ilmek.storage.streams.memory import MemoryEvents
+from ilmek.storage.upkeep.backlog import ListedBacklogs
 
 Row = TypeVar("Row")
 _seq = attrgetter("seq")
@@ -75,7 +76,17 @@ class InMemoryCheckpointer(Checkpointer):
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
         mail = self._mailboxes, self._inputs
-        return (_Attachments(self), DetailedRows(), HintRelay(), self._events, self._tags, self._records, *mail, *tails)
+        return (
+            _Attachments(self),
+            DetailedRows(),
+            HintRelay(),
+            self._events,
+            self._tags,
+            self._records,
+            ListedBacklogs(self),
+            *mail,
+            *tails,
+        )
 
     def _now(self) -> int:
         return (self._epoch + time.monotonic_ns()) // 1000

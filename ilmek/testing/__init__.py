@@ -1,5 +1,6 @@
 """The tests that any `Checkpointer` must pass."""
 
+from ilmek.testing.backlogs import BacklogsSuite
 from ilmek.testing.batches import BatchesSuite
 from ilmek.testing.details import DetailsSuite
 from ilmek.testing.events import EventsSuite
@@ -16,6 +17,7 @@ class CheckpointerSuite(
     DetailsSuite,
     EventsSuite,
     TagsSuite,
+    BacklogsSuite,
     PauseRecordsSuite,
     BatchesSuite,
     MailboxesSuite,

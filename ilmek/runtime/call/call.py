@@ -13,6 +13,7 @@ from ilmek.aio import outlast, still_wanted
 from ilmek.errors import ArgumentError
 from ilmek.graphs.compiled import Graph
 from ilmek.logs import log
+from ilmek.metrics.instruments import current_metrics
 from ilmek.results import Result
 from ilmek.runtime.call.admission import Admission
 from ilmek.runtime.call.refusals import lost_race, wait_for_fate
@@ -55,7 +56,9 @@ class Call:
         self._emitter = emitter
         self._submit = submit
         self._run_id = str(uuid.uuid4())
-        self._tracer = current_tracer()
+        self._tracer, self._metrics = current_tracer(), current_metrics()
+        if self._metrics is not None and self._options.checkpointer is not None:
+            self._metrics.gauges.watch(self._options.checkpointer, graph.name)
         self._admission = Admission(graph, request, self._options)
         self._execution: Execution | None = None
         self._cancelled = False
@@ -129,7 +132,7 @@ class Call:
         request = self._request
         lease = Lease(draft, self._run_id, claimed, self._abort)
         run = RunScope(self._run_id, self._options, draft, lease, Writer(draft, lease), self._emitter, self._tracer)
-        run.aborting = self._cancelled
+        run.aborting, run.metrics = self._cancelled, self._metrics
         still_wanted.set(partial(_confirm, run))
         by_worker = isinstance(request, Recover) and request.max_crashes is not None
         if isinstance(request, Recover) and request.worker_slot is not None:

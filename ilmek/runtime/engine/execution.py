@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import Any
 
 from ilmek.errors import InvalidAnswerError
@@ -51,7 +52,7 @@ class Execution:
 
     async def run(self) -> None:
         """The thread is already claimed."""
-        run = self._run
+        run, began = self._run, time.monotonic()
         run.lease.keep()
         try:
             await self._work()
@@ -63,6 +64,9 @@ class Execution:
                 error.__context__ = error.__context__ or self.failure
             self.failure = error
         finally:
+            if run.metrics is not None:
+                status = self.result.status if self.result else "lost"
+                run.metrics.count_run(self._draft.row.graph, status, self.failure, time.monotonic() - began)
             run.listener.close()
             await run.lease.close()
             await self._writer.close()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ilmek.graphs.compiled import Node
 from ilmek.logs import log
+from ilmek.metrics.instruments import Metrics
 from ilmek.runtime.scope.emitter import Emitter
 from ilmek.runtime.scope.load import Load
 from ilmek.runtime.scope.options import Options
@@ -57,6 +58,7 @@ class RunScope:
     waking: Waking | None = None  # a cache; `None` again once the superstep ends or a wait does
     aborting: bool = False
     dry: DryRun | None = None
+    metrics: Metrics | None = None
     load: Load | None = None  # only a worker's run keeps one
     blamed: dict[int, Blame] = field(default_factory=dict)  # by the id of each exception that has left a node
     listener: Listener = field(init=False)

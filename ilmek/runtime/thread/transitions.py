@@ -3,6 +3,7 @@
 import logging
 
 from ilmek.logs import log
+from ilmek.metrics.instruments import current_metrics
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.publishing.marking import with_events
 from ilmek.storage.checkpointer import Checkpointer, local_of
@@ -135,3 +136,5 @@ async def fence_out(store: Checkpointer, loaded: Loaded) -> None:
     freed = next_revision(row, lease=None, crashes=crashes, progress=progress)
     if await commit_cutting_off(store, Transition(freed, if_lapsed=True), loaded.now, by_run=True):
         log(logging.WARNING, "taking over a thread whose lease has lapsed", thread_id=row.thread_id, run_id=row.lease)
+        if metrics := current_metrics():
+            metrics.count_takeover(row.graph)

@@ -6,6 +6,7 @@ import itertools
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from ilmek.errors import GraphError, LimitError, SerializationError
@@ -148,7 +149,10 @@ class Step(Operation):
         return None
 
     def perform(self) -> Coroutine[Any, Any, Any]:
-        once = self._attempt_once if self.attempt.run.emitter is None else self._announce_attempt
+        run = self.attempt.run
+        once = self._attempt_once if run.emitter is None else self._announce_attempt
+        if run.metrics is not None:
+            once = partial(run.metrics.time_step, run.draft.row.graph, self.attempt.task.node.name, self._fn, once)
         return once() if self._retry is None else with_retries(self, self._retry, once)
 
     async def _announce_attempt(self) -> Any:

@@ -1,0 +1,1 @@
+"""OpenTelemetry metrics. They carry names and never values or ids."""
