@@ -1,5 +1,7 @@
 """The events of a streamed run. More types may be added, so ignore those that you do not know."""
 
+from typing import get_args
+
 from ilmek.storage.shown.events import (
     Checkpoint,
     Custom,
@@ -41,3 +43,6 @@ __all__ = [
     "ToolCall",
     "ToolResult",
 ]
+
+for _kind in get_args(Event):
+    _kind.__module__ = __name__  # which pickles hold

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -47,6 +48,7 @@ class Watchers:
     def __init__(self) -> None:
         self.callbacks: dict[Topic, dict[object, Callable[[], object]]] = {}
         self.by_digest: dict[str, Topic] = {}
+        self.pid = 0  # a forked child inherits the watchers of loops that it does not run
 
     def wake(self, topic: Topic) -> None:
         for callback in list(self.callbacks.get(topic, {}).values()):
@@ -125,7 +127,7 @@ class Hints:
         """Call it after the commit. It never waits and never fails."""
         if self._watchers:
             for loop, watchers in self._watchers.copy().items():
-                if topic in watchers.callbacks:
+                if topic in watchers.callbacks and watchers.pid == os.getpid():
                     with contextlib.suppress(RuntimeError):  # the loop has closed
                         loop.call_soon_threadsafe(watchers.wake, topic)
         if self._relay is not None:
@@ -157,7 +159,7 @@ class Hints:
         if (watchers := self._watchers.get(loop)) is None:
             watchers = self._watchers[loop] = Watchers()
         watchers.callbacks.setdefault(topic, {})[key] = callback
-        watchers.by_digest[digest] = topic
+        watchers.by_digest[digest], watchers.pid = topic, os.getpid()
         try:
             if self._relay is not None:
                 self._relay.listen(self._watchers)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import pickle
 
 import pytest
 
@@ -20,6 +21,7 @@ from ilmek import (
 from ilmek.runtime.thread.publishing import publisher
 from ilmek.storage import StoredEvents
 from ilmek.storage.streams import cursors
+from ilmek_sql import transaction
 from tests.streams.support import assert_ordered, outline, publishing, saying, stored, take, text_of
 from tests.support.clock import lapse
 from tests.support.graphs import Gate, Log, one_node
@@ -282,6 +284,33 @@ async def test_a_backend_without_stored_events_refuses_by_name():
         with pytest.raises(StorageError, match="needs a checkpointer with stored events"):
             await call()
     assert await backend.describe("t") is None
+
+
+async def test_a_transaction_may_emit(url, store, caplog):
+    gate = Gate()
+
+    async def book(state, ctx):
+        async def insert(session) -> None:
+            ctx.emit_token("booking")
+            await asyncio.sleep(0.05)
+
+        await stored(store, until="node_start")
+        await asyncio.sleep(0.05)  # so that the next batch begins inside the transaction
+        await transaction(ctx, "book", insert)
+        await gate.wait()
+
+    task = await gate.hold(run(publishing(book), thread_id="t", checkpointer=store))
+    assert text_of(await stored(store, until="token")) == "booking"
+    gate.opened.set()
+    await task
+    assert not caplog.text
+
+
+async def test_results_and_events_pickle_under_their_released_names(on, checkpointer):
+    result = await run(publishing(saying("one")), **on)
+    [event] = await stored(checkpointer, "run_end")
+    assert (type(result).__module__, type(event).__module__) == ("ilmek.results", "ilmek.events")
+    assert pickle.loads(pickle.dumps([result, event])) == [result, event]
 
 
 def test_publish_is_a_bool():

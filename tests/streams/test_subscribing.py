@@ -146,6 +146,24 @@ async def test_a_threads_own_cursor_is_never_too_old(clock, on, checkpointer):
         assert outline(await stored(checkpointer, after=cursor)) == ["run_start", "done"]
 
 
+async def test_nor_is_it_during_a_long_run_that_took_over(clock, on, checkpointer):
+    gate = Gate()
+    g = publishing(saying("one", gate))
+    await run(g, **on).submit()
+    task = await gate.hold(Worker(g, checkpointer).advance("t"))
+    task.cancel()
+    await asyncio.wait([task])
+    gate.reached.clear()
+    task = await gate.hold(recover(g, **on))
+    clock.advance(timedelta(days=2))
+    await checkpointer.prune()
+    thread = await get_thread(g, **on)
+    gate.opened.set()
+    await task
+    for cursor in (thread.cursor, thread.start_cursor):
+        assert outline(await stored(checkpointer, after=cursor)) == ["run_start", "done"]
+
+
 async def test_wait_thread_waits_through_queues_and_timers_for_a_person(on, checkpointer):
     async def ask(state, ctx):
         await ctx.sleep("nap", 0.05)

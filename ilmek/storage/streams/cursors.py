@@ -25,7 +25,10 @@ class Mark(NamedTuple):
     scope: int  # the superstep at that time
     scope_cursor: int  # where that superstep's events begin, perhaps in a run that was cut off
     start_cursor: int  # where the work's events begin
-    at: int  # when the mark was made, or its run ended
+    cut_at: int | None = None  # when the first run of this work ended, whose events go a day later
+
+    def without_run(self, now: int) -> "Mark":
+        return self._replace(run=None, cut_at=self.cut_at or now)
 
     def state_cursor(self, scope: int) -> int:
         """The events after this cursor are those of the superstep `scope` and later."""
@@ -44,12 +47,13 @@ def with_mark(row: ThreadRow, mark: Mark | None) -> ThreadRow:
 
 
 def standing_mark(row: ThreadRow, scope: int, now: int) -> Mark:
-    """The row's mark; or one that begins here, if it has none or the events that it points to may soon be dropped."""
-    mark = mark_of(row) if row.status in UNDER_WAY else None
-    if mark is None or (mark.run is None and now - mark.at > KEPT_FOR // 2):
-        return new_mark(row.revision, scope, now)
-    return mark
+    """The row's mark, or one that begins here. It never leads to events that may soon be dropped."""
+    if row.status not in UNDER_WAY or (mark := mark_of(row)) is None:
+        return new_mark(row.revision, scope)
+    if mark.cut_at is None or now - mark.cut_at < KEPT_FOR // 2:
+        return mark
+    return new_mark(row.revision, scope) if mark.run is None else new_mark(mark.revision, mark.scope, mark.run)
 
 
-def new_mark(revision: int, scope: int, now: int) -> Mark:
-    return Mark(None, revision, scope, revision * SPAN, revision * SPAN, now)
+def new_mark(revision: int, scope: int, run: str | None = None) -> Mark:
+    return Mark(run, revision, scope, revision * SPAN, revision * SPAN)

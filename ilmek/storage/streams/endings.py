@@ -28,7 +28,7 @@ def end_for_others(port: Port, row: ThreadRow, now: int) -> tuple[ThreadRow, lis
     else:  # its last `seq` is unknown, since it may write until this commits
         events = [dump_event("run_end", cursor, SPAN, (), ending)]
     last, storage = row_of(mark.run or str(uuid.uuid4()), events, cursor, now), port.extension(StoredEvents)
-    row = with_mark(row, mark._replace(run=None, at=now) if goes_on else None)
+    row = with_mark(row, mark.without_run(now) if goes_on else None)
     return row, [storage.adding(row.uid, [last])] if storage else []
 
 

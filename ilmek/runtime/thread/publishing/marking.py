@@ -23,8 +23,8 @@ async def with_events(draft: Draft, row: ThreadRow, *, by_run: bool) -> tuple[Th
         if row.status not in UNDER_WAY:
             return with_mark(row, None), [ending]
         if draft.head.tasks:
-            return with_mark(row, publisher.mark._replace(run=None, at=now)), [ending]
-        return with_mark(row, new_mark(row.revision, draft.head.checkpoint.scope, now)), [ending]
+            return with_mark(row, publisher.mark.without_run(now)), [ending]
+        return with_mark(row, new_mark(row.revision, draft.head.checkpoint.scope)), [ending]
     row, endings = end_for_others(store, row, now)
     if draft.head.graph.publish and (row.status == "queued" or (by_run and row.lease is not None)):
         required(store, StoredEvents, "publish=True")
@@ -36,7 +36,7 @@ def _marked(draft: Draft, row: ThreadRow) -> ThreadRow:
     """For a claim or a submit. Work that was cut off or handed on keeps the places where its events began."""
     scope, now = draft.head.checkpoint.scope, row.updated_at
     if mark_of(draft.row) is None or any(each.seq == scope for each in draft.checkpoints):
-        before = new_mark(row.revision if row.lease is None else draft.row.revision, scope, now)
+        before = new_mark(row.revision if row.lease is None else draft.row.revision, scope)
     else:
         before = standing_mark(draft.row, scope, now)
     if row.lease is None:

@@ -1,6 +1,7 @@
 """Numbers a run's events and writes them in batches, beside its steps."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -113,7 +114,9 @@ class Publisher:
             self._events, self._size = [], 0
 
     def _write_later(self, seconds: float) -> None:
-        self._timer = self._loop.call_at(max(self._loop.time() + seconds, self._next_write), self._begin_write)
+        when = max(self._loop.time() + seconds, self._next_write)
+        # Not in the context of the code that emitted, which may be inside a `transaction`.
+        self._timer = self._loop.call_at(when, self._begin_write, context=contextvars.Context())
 
     def _begin_write(self) -> None:
         self._timer, self._task = None, self._loop.create_task(self._write_in_background())
