@@ -13,13 +13,17 @@ from ilmek.results import Result
 from ilmek.runtime.call.call import Call
 from ilmek.runtime.call.requests import Answer, Recover, Request, Start
 from ilmek.runtime.call.stream import EventStream
+from ilmek.runtime.call.waiting import complete
 from ilmek.runtime.scope.emitter import Emitter
 from ilmek.runtime.scope.load import WorkerSlot
 from ilmek.runtime.scope.options import RunOptions
 
 
 def run(graph: Graph[S], input: object = None, **options: Unpack[RunOptions]) -> "Run[S]":
-    """Create the thread, or fold `input` into a finished one, and enter at `START`."""
+    """Create the thread, or fold `input` into a finished one, and enter at `START`.
+
+    With `if_busy`, input for an unfinished thread is stored, and runs in its turn.
+    """
     return Run(graph, Start(input), options)
 
 
@@ -77,7 +81,7 @@ class Run(Wrapped[Result[S]], Generic[S]):
         self._use()
         self.close()
         emitter = Emitter(types)
-        events = EventStream(emitter, asyncio.create_task(Call(*self._call, emitter=emitter).run()))
+        events = EventStream(emitter, asyncio.create_task(complete(*self._call, emitter)))
         try:
             await events.begun()
             yield events
@@ -93,4 +97,4 @@ class Run(Wrapped[Result[S]], Generic[S]):
 
 
 async def _ilmek_run(graph: Graph[S], request: Request, options: Mapping[str, Any]) -> Result[S]:
-    return await Call(graph, request, options).run()
+    return await complete(graph, request, options)

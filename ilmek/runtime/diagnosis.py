@@ -4,6 +4,7 @@ from typing import Any
 
 from ilmek.errors import IncompatibleThreadError, NondeterminismError
 from ilmek.graphs.compiled import Graph
+from ilmek.runtime.call.inputs import unfit_inputs
 from ilmek.runtime.engine.dry import replay_dry
 from ilmek.runtime.node.failures.summaries import summary_of
 from ilmek.runtime.scope.options import read_options
@@ -38,12 +39,13 @@ async def replay_problems(graph: Graph[Any], *, thread_id: str, checkpointer: Ch
     if draft is None:
         return []
     draft.head.check_tasks(thread_id)
+    unfit = await unfit_inputs(draft)
     if not draft.journal.tasks:
-        return []
+        return unfit
     is_waiting, old_error = draft.status in ("interrupted", "sleeping"), draft.row.error or ""
     options = read_options(graph, {"thread_id": thread_id, "checkpointer": checkpointer, "deps": deps})
     found, failures = await replay_dry(draft, options, _LONGEST_REPLAY)
-    problems = found.problems
+    problems = found.problems + unfit
     for task, error in failures:
         summary = summary_of(error)
         lacks_deps = deps is None and "'NoneType'" in summary

@@ -169,7 +169,7 @@ class Schema(Generic[S]):
         hint = f'did you mean "{nearest[0]}"?' if nearest else f"{self.model.__name__} has: {known}"
         return InvalidUpdateError(f'{author(node)} wrote unknown channel "{name}" ({hint})')
 
-    def load_writes(self, text: str, node: str) -> Writes:
+    def load_writes(self, text: str, node: str | None) -> Writes:
         """The inverse of `Writes.dump`."""
         writes = {}
         for name, (form, replaces, data, *removals) in from_json(text).items():

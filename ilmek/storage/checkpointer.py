@@ -12,12 +12,13 @@ from ilmek.state import without_remarks
 from ilmek.storage.commits import next_revision, read_state, retrying
 from ilmek.storage.damage import check_status, reading
 from ilmek.storage.deltas import last_document
+from ilmek.storage.journal.dropping import warn_of_dropped_work
 from ilmek.storage.journal.fold import Journal
-from ilmek.storage.journal.undos import warn_of_dropped_undos
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of, info_of, pending_of, to_microseconds
 from ilmek.storage.local import Local
 from ilmek.storage.mail import signals
+from ilmek.storage.mail.inputs import dropping_inputs, prune_inputs
 from ilmek.storage.people.actors import Actor
 from ilmek.storage.people.filters import Page, read_pauses, read_threads
 from ilmek.storage.people.records import find_pause
@@ -183,10 +184,13 @@ class Checkpointer(Port):
         return await signals.deliver(self, self._local.hints, thread_id, name, value, request_id)
 
     async def cancel(self, thread_id: str | UUID) -> None:
-        """Cut the thread's run off, wherever it is, and drop its unfinished superstep. A finished one stays `done`."""
+        """Cut the thread's run off, wherever it is, and drop its unfinished superstep and its waiting inputs.
+
+        A finished one stays `done`.
+        """
         thread_id = checked_id(thread_id)
         while True:
-            now, row, _, entries, _ = await read_state(self, thread_id)
+            now, row, checkpoints, entries, _ = await read_state(self, thread_id)
             if row is None:
                 raise ThreadStateError(f'there is no thread "{thread_id}" to cancel; check the id and the database')
             if row.status in FINISHED:
@@ -195,14 +199,15 @@ class Checkpointer(Port):
             with reading(thread_id):
                 journal = Journal(entries)
             status, due_at = standing(Facts(Work.CANCELLED, now))
+            row, inputs = dropping_inputs(self, row, checkpoints[-1].seq)
             cancelled = next_revision(
                 without_stop(row), status=status, due_at=due_at, lease=None, error=None, crashes=0, updated_at=now
             )
             closed = list(journal.listed)
             if await commit_cutting_off(
-                self, Transition(cancelled, closed=closed), now, untag_pauses(self, row, closed)
+                self, Transition(cancelled, closed=closed), now, untag_pauses(self, row, closed) + inputs
             ):
-                warn_of_dropped_undos(journal, thread_id, "cancel")
+                warn_of_dropped_work(journal, thread_id, "cancel")
                 self._tell_holder(row, "was cancelled")
                 return
 
@@ -238,6 +243,8 @@ class Checkpointer(Port):
         async def prune(row: ThreadRow) -> None:
             nonlocal dropped
             dropped += await prune_thread(self, row, keep, dry_run, drop_entries)
+            if not dry_run:
+                await prune_inputs(self, row)
             if on_progress:
                 on_progress()
 

@@ -16,6 +16,9 @@ class ThreadDetails(TypedDict, total=False):
     started_by: str
     assigns: bool  # one of its pauses has had assignees, and so tags that must go when it closes
     stream: dict[str, Any]  # where the stored events of the work under way stand: a `Mark`
+    inputs: int  # how many inputs have had to wait, which is the number of the latest
+    waiting: int  # how many of the latest still do
+    turn: int  # the number of the one whose work is under way
     stop: bool  # the unfinished work is to wind down
     begun: int  # the scope of a superstep whose tasks may have begun, although the status no longer says so
 

@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     has_tasks: bool = False
     has_pauses: bool = False
     first_deadline: int | None = None
+    has_inputs: bool = False  # they wait for the work to end
 
 
 class Standing(NamedTuple):
@@ -42,6 +43,8 @@ def standing(facts: Facts) -> Standing:
     work, due_at = facts.work, facts.now if facts.due_at is None else facts.due_at
     if work is Work.CLAIMED:
         return Standing("running" if facts.is_held else "stalled", due_at)
+    if facts.has_inputs and not facts.has_tasks and work in (Work.SETTLED, Work.CANCELLED):
+        work = Work.HANDED_OFF
     if work is Work.SETTLED:
         if not facts.has_tasks:
             return Standing("done", None)

@@ -33,3 +33,15 @@ def test_a_signal_is_shown_from_before_its_thread_until_it_is_taken(cli, databas
 def test_a_value_that_is_not_json_is_refused(cli):
     assert """'"paid"'""" in cli.error("signal", "t", "n", "paid")
     assert "no thread" in cli.error("show", "t")
+
+
+def test_waiting_inputs_are_shown_and_exported(cli, database):
+    on = {"thread_id": "t", "checkpointer": database.checkpointer, "if_busy": "enqueue"}
+    for message in ("first", "second"):
+        database.wait(run(COUNTER, {"log": [message]}, by="customer-1", **on))
+    [waiting] = cli.json("show", "t")["mail"]["waiting_inputs"]["oldest"]
+    assert (waiting["number"], waiting["by"], waiting["value"]) == (1, "customer-1", {"log": ["second"]})
+    assert '{"log": ["second"]}' in cli("show", "t").stdout
+    assert len(cli.json("export", "t")["rows"]["ilmek_inputs"]) == 1
+    cli("cancel", "t")
+    assert "mail" not in cli.json("show", "t")

@@ -258,6 +258,19 @@ async def test_a_fork_keeps_the_signals_before_it_and_waits_for_its_own(on, chec
     assert (await recover(g, **on)).state.log == ["1", "3"]
 
 
+async def test_a_fork_that_is_only_answered_watches_for_mail_and_keeps_its_other_pause(on, checkpointer):
+    async def ask(state, ctx):
+        return {"log": [await ctx.interrupt()]}
+
+    paused = await run(g := side_by_side(a=ask, b=ask, c=receive_one), **on)
+    await checkpointer.cancel("t")
+    forked = await resume_keyed(g, {"a:interrupt#0": "yes"}, checkpoint_id=paused.checkpoint_id, **on)
+    result = await ilmek.Worker(g, checkpointer).advance("t")
+    assert (result.pending, result.state.log, await due(checkpointer)) == (forked.pending, [], [])
+    await checkpointer.deliver("t", "n", "1")
+    assert await due(checkpointer) == ["t"]
+
+
 async def test_a_worker_continues_a_thread_for_each_signal(on, checkpointer):
     await run(g := one_node(receive_two), **on)
     serving = asyncio.create_task(ilmek.Worker(g, checkpointer).serve())

@@ -5,20 +5,21 @@ import time
 from typing import Any
 
 from ilmek.graphs.compiled import Graph
+from ilmek.runtime.call.inputs import read_ahead
 from ilmek.runtime.call.people import mark, refuse_new_values, sign
 from ilmek.runtime.call.refusals import NotOpen, explain
 from ilmek.runtime.call.requests import Answer, Recover, Request, Start, Verdict, busy
+from ilmek.runtime.call.second_messages import Enqueue
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.forks import open_fork
-from ilmek.runtime.thread.mail.arrivals import look_for_mail
 from ilmek.runtime.thread.opening import open_thread
 from ilmek.runtime.thread.transitions import fence_out
 from ilmek.runtime.thread.views import head_id
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import retrying
 from ilmek.storage.hints import thread_topic
-from ilmek.storage.journal.undos import warn_of_dropped_undos
+from ilmek.storage.journal.dropping import warn_of_dropped_work
 from ilmek.storage.rows import ThreadRow
 from ilmek.storage.status import FAILED, status_of
 
@@ -40,9 +41,14 @@ class Admission:
             if not isinstance(self._request, Start):
                 refuse_new_values(draft, labels)
             mark(draft, by, labels)
-            if by is not None and not isinstance(self._request, Answer):  # an answer's own entry names its giver
+            # An answer's own entry names its giver, and an input that waits is signed when it begins.
+            if by is not None and not isinstance(self._request, Answer) and not self.input_waits:
                 sign(draft, by.id, "run" if isinstance(self._request, Start) else "recover")
         return draft, verdict
+
+    @property
+    def input_waits(self) -> bool:
+        return isinstance(self._request, Enqueue) and self._request.number is not None
 
     async def _decide(self) -> tuple[Draft, Verdict]:
         options, store = self._options, self._options.checkpointer
@@ -63,8 +69,8 @@ class Admission:
                     raise busy(options.thread_id)
                 draft = await open_fork(draft, store, str(options.checkpoint_id))
             forks = draft.fork is not None
-            if draft.journal.mail_waits and draft.status != "running" and not isinstance(request, Start):
-                await look_for_mail(draft)
+            if draft.status != "running" and not isinstance(request, Start):
+                await read_ahead(draft)
             try:
                 verdict = request.decide(draft, options)
             except NotOpen as refusal:
@@ -74,8 +80,8 @@ class Admission:
                 await fence_out(store, loaded)
                 continue
             if forks and verdict is not Verdict.NOTHING:
-                warn_of_dropped_undos(latest, options.thread_id, "a fork")
-            if not isinstance(request, Recover) and not draft.journal.pauses(draft.now()):
+                warn_of_dropped_work(latest, options.thread_id, "a fork")
+            if not (isinstance(request, Recover) or self.input_waits or draft.journal.pauses(draft.now())):
                 self._with_request_id(draft)
             return draft, verdict
 
@@ -96,6 +102,8 @@ class Admission:
 
     async def _wait_for_holder(self, store: Checkpointer, draft: Draft, request: Request) -> bool:
         """Wait for the run that holds the thread to end, as long as the request allows; say whether it did."""
+        if isinstance(request, Enqueue):
+            return False
         if isinstance(request, Answer) and not self._forks(draft, request):
             return False  # after a wait, it could answer a later question that nobody has seen
         awaits_lapse = type(request) is Recover and request.max_crashes is None

@@ -6,6 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +19,11 @@ from ilmek.results import Result
 from ilmek.runtime.call.admission import Admission
 from ilmek.runtime.call.refusals import lost_race, wait_for_fate
 from ilmek.runtime.call.requests import Answer, Recover, Request, Verdict
+from ilmek.runtime.call.second_messages import Enqueue, NextInput, with_if_busy
 from ilmek.runtime.engine.execution import Execution
 from ilmek.runtime.scope.emitter import Emitter
 from ilmek.runtime.scope.load import Load
-from ilmek.runtime.scope.options import read_options
+from ilmek.runtime.scope.options import Options, read_options
 from ilmek.runtime.scope.scopes import RunScope
 from ilmek.runtime.scope.tracing import current_tracer, span
 from ilmek.runtime.thread.draft import Draft
@@ -30,7 +32,10 @@ from ilmek.runtime.thread.publishing.publisher import Publisher
 from ilmek.runtime.thread.transitions import commit_draft
 from ilmek.runtime.thread.views import result_of
 from ilmek.runtime.thread.writer import Writer
+from ilmek.storage.checkpointer import local_of
+from ilmek.storage.details import details_of
 from ilmek.storage.status import Work
+from ilmek.storage.stopping.asking import tell_holder
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -51,9 +56,11 @@ class Call:
         self._options = read_options(graph, options)
         if submit and self._options.checkpointer is None:
             raise ArgumentError("submit hands the thread to another process, so it needs checkpointer=")
+        if self._options.if_busy != "refuse":
+            request = with_if_busy(request, self._options)
         self._graph = graph
         self._request = request
-        self._emitter = emitter
+        self._emitter = self._stream = emitter
         self._submit = submit
         self._run_id = str(uuid.uuid4())
         self._tracer, self._metrics = current_tracer(), current_metrics()
@@ -62,6 +69,17 @@ class Call:
         self._admission = Admission(graph, request, self._options)
         self._execution: Execution | None = None
         self._cancelled = False
+        self.draft: Draft | None = None  # as the call left it
+        self.has_run = False  # for a request of `if_busy`: this call has run the input itself
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def input_number(self) -> int | None:
+        """Set if this call stored its input to wait."""
+        return self._request.number if isinstance(self._request, Enqueue) and self._admission.input_waits else None
 
     def run(self) -> Coroutine[Any, Any, Result[Any]]:
         return self._until_written() if self._tracer is None else self._traced(self._tracer)
@@ -82,6 +100,11 @@ class Call:
 
     async def _try(self) -> Result[Any] | None:
         draft, verdict = await self._admission.decide()
+        self.draft = draft
+        if isinstance(self._request, Enqueue | NextInput):  # its stream is for the input's own run
+            self.has_run = verdict is Verdict.RUN and not self._admission.input_waits
+            self.has_run &= isinstance(self._request, Enqueue) or "turn" in details_of(draft.row)
+            self._emitter = self._stream if self.has_run else None
         if verdict is Verdict.NOTHING:
             self._start()
             return self._end(result_of(draft, self._run_id, now=draft.now() if draft.fork is None else None))
@@ -140,10 +163,18 @@ class Call:
         answered = request.answered if isinstance(request, Answer) else {}
         self._execution = Execution(run, answered, Work.HANDED_OFF if by_worker else Work.ABORTED)
         await self._execution.run()
-        return self._end(self._execution.result)
+        result = self._execution.result
+        if result is not None and result.status == "queued" and not draft.head.tasks and type(request) is not Recover:
+            # Its own work has ended. The thread is queued for other calls' inputs.
+            result = replace(result, status="cancelled" if run.stop.is_asked else "done")
+        return self._end(result)
 
     async def _commit(self, draft: Draft, verdict: Verdict) -> bool:
         request_id = self._admission.request_id
+        if verdict is Verdict.STORE and isinstance(self._request, Enqueue) and draft.store is not None:
+            if is_stored := await commit_draft(draft, self._request.work, request_id=request_id):
+                tell_holder(local_of(draft.store), draft.row)
+            return is_stored
         if verdict is Verdict.STORE:
             return await commit_draft(draft, request_id=request_id)
         if verdict is Verdict.GIVE_UP:

@@ -8,6 +8,7 @@ from typing import Any
 from ilmek.errors import IlmekError, ResumeError, ThreadBusyError, ThreadStateError
 from ilmek.graphs.compiled import Graph
 from ilmek.runtime.call.answers import answer_details, checked_answer
+from ilmek.runtime.call.inputs import begin_next_input, end_turn, is_between_turns
 from ilmek.runtime.call.refusals import NotOpen, no_such_pause
 from ilmek.runtime.scope.load import WorkerSlot
 from ilmek.runtime.scope.options import Options
@@ -18,8 +19,8 @@ from ilmek.runtime.thread.opening import adopt
 from ilmek.runtime.thread.views import head_id
 from ilmek.state import rereadable
 from ilmek.storage.journal import kinds
+from ilmek.storage.journal.dropping import name_undos, warn_of_dropped_work
 from ilmek.storage.journal.paths import Address
-from ilmek.storage.journal.undos import name_undos, warn_of_dropped_undos
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.status import FAILED, FINISHED
 
@@ -54,21 +55,31 @@ class Start:
     def decide(self, draft: Draft, options: Options) -> Verdict:
         if draft.status == "running":
             raise busy(options.thread_id)
-        if draft.status not in FINISHED and options.discard != "always":
-            paused = bool(draft.journal.pauses(draft.now()))
-            if paused or draft.status not in FAILED or options.discard != "failed":
-                raise _unfinished(draft, paused)
-        if options.discard == "failed" and (left := draft.journal.undos_left()):
-            raise ThreadStateError(
-                f'thread "{draft.row.thread_id}" has undos left to run ({name_undos(left)}); call recover to run them, '
-                'or pass discard="always" to drop them'
-            )
+        if not is_free(draft, options):
+            raise _unfinished(draft, bool(draft.journal.pauses(draft.now())))
+        check_undos(draft, options)
         head, dropped = draft.head, draft.journal
         schema = head.graph._schema
         values, delta = schema.fold(head.values, [schema.read_input(self._fresh_input())])
+        end_turn(draft)
         draft.begin_superstep(values, delta, entry_tasks(head, values))
-        warn_of_dropped_undos(dropped, draft.row.thread_id, 'discard="always"')
+        warn_of_dropped_work(dropped, draft.row.thread_id, f'discard="{options.discard}"')
         return Verdict.RUN
+
+
+def is_free(draft: Draft, options: Options) -> bool:
+    """Whether the thread has no unfinished work, or only such as `discard` drops."""
+    if draft.status in FINISHED or (options.discard == "always" and draft.status != "running"):
+        return True
+    return options.discard == "failed" and draft.status in FAILED and not draft.journal.pauses(draft.now())
+
+
+def check_undos(draft: Draft, options: Options) -> None:
+    if options.discard == "failed" and (left := draft.journal.undos_left()):
+        raise ThreadStateError(
+            f'thread "{draft.row.thread_id}" has undos left to run ({name_undos(left)}); call recover to run them, '
+            'or pass discard="always" to drop them'
+        )
 
 
 @dataclass(slots=True)
@@ -170,8 +181,11 @@ class Recover:
         draft.head.check_tasks(options.thread_id)
         if status in ("interrupted", "sleeping") and not _is_due(draft):
             return Verdict.NOTHING
-        adopt(draft)
-        end_waits(draft)
+        if is_between_turns(draft):
+            begin_next_input(draft)
+        else:
+            adopt(draft)
+            end_waits(draft)
         return Verdict.RUN
 
 
@@ -188,7 +202,9 @@ def _is_due(draft: Draft) -> bool:
 
 
 def busy(thread_id: str) -> IlmekError:
-    return ThreadBusyError(f'another run holds thread "{thread_id}"; try again later, or pass wait=<seconds> to a run')
+    return ThreadBusyError(
+        f'another run holds thread "{thread_id}"; try again later, or pass wait=<seconds> or if_busy="enqueue" to a run'
+    )
 
 
 def _no_thread(options: Options) -> str:
@@ -200,7 +216,9 @@ def _no_thread(options: Options) -> str:
 
 
 def _unfinished(draft: Draft, paused: bool) -> IlmekError:
-    if paused:
+    if is_between_turns(draft):
+        fix = 'earlier inputs wait for recover or a worker; pass if_busy="enqueue" to put this one behind them'
+    elif paused:
         fix = 'answer it with resume, or pass discard="always" to drop its pauses'
     elif draft.status in FAILED:
         fix = 'call recover to finish its superstep, or pass discard="failed" to drop it'

@@ -15,6 +15,8 @@ from ilmek.storage.people.actors import Actor, checked_actor, checked_labels
 
 Discard = Literal["never", "failed", "always"]
 _DISCARDS = get_args(Discard)
+IfBusy = Literal["refuse", "enqueue", "stop"]
+_IF_BUSY = get_args(IfBusy)
 
 # Part of the stored format: a repeated request must find the thread that an earlier release made for it.
 _REQUEST_NAMESPACE = uuid.UUID("5b0f6c1e-8a43-4d1b-9c57-2e7d90a4f3b6")
@@ -35,6 +37,7 @@ class RunOptions(TypedDict, total=False):
     request_id: str | uuid.UUID | None
     by: str | Actor | None
     labels: Mapping[str, str] | None
+    if_busy: IfBusy
 
 
 @dataclass(slots=True)
@@ -54,6 +57,7 @@ class Options:
     request_id: str | None
     by: Actor | None
     labels: Mapping[str, str]
+    if_busy: IfBusy
 
 
 def check_checkpointer(checkpointer: object) -> None:
@@ -74,6 +78,8 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         check_checkpointer(checkpointer)
     if (discard := given.get("discard", "never")) not in _DISCARDS:
         raise ArgumentError(f'discard must be "never", "failed" or "always", not {discard!r}')
+    if (if_busy := given.get("if_busy", "refuse")) not in _IF_BUSY:
+        raise ArgumentError(f'if_busy must be "refuse", "enqueue" or "stop", not {if_busy!r}')
     if (request_id := given.get("request_id")) is not None:
         request_id = checked_id(request_id, "request id")
     if (thread_id := given.get("thread_id")) is None:
@@ -95,6 +101,7 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         request_id=request_id,
         by=checked_actor(given.get("by")),
         labels=checked_labels(given.get("labels")),
+        if_busy=if_busy,
     )
 
 

@@ -12,10 +12,10 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import read_state
 from ilmek.storage.damage import reading
 from ilmek.storage.journal import kinds
+from ilmek.storage.journal.dropping import name_undos
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.journal.fates import new_tokens
 from ilmek.storage.journal.fold import read_journal
-from ilmek.storage.journal.undos import name_undos
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.rows import ThreadRow
 from ilmek.storage.status import Work

@@ -6,6 +6,7 @@ from ilmek.logs import log
 from ilmek.metrics.instruments import current_metrics
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.publishing.marking import with_events
+from ilmek.runtime.thread.views import finished_as
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import commit, next_revision
 from ilmek.storage.details import details_of, with_details
@@ -14,6 +15,7 @@ from ilmek.storage.hints import events_topic
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
+from ilmek.storage.mail.inputs import ending_turn
 from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
 from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
@@ -29,7 +31,8 @@ def standing_of(draft: Draft, work: Work, *, is_held: bool = False) -> Standing:
     deadline = journal.first_deadline()
     if journal.mail_waits and due_at is not None and due_at <= draft.now():  # mail may have made it due
         deadline = due_at
-    return standing(Facts(work, draft.now(), due_at, is_held, has_tasks, bool(journal.tokens), deadline))
+    has_inputs = "waiting" in details_of(draft.row) and draft.fork is None
+    return standing(Facts(work, draft.now(), due_at, is_held, has_tasks, bool(journal.tokens), deadline, has_inputs))
 
 
 async def commit_draft(
@@ -60,6 +63,9 @@ async def commit_draft(
         crashes=old.crashes if work is Work.CLAIMED else 0,
         updated_at=draft.now(),
     )
+    turn: list[Attachment] = []
+    if "turn" in details_of(old) and not draft.head.tasks and lease is None and draft.store is not None:
+        row, turn = ending_turn(draft.store, row, finished_as(draft), draft.head.checkpoint.seq)
     events: list[Attachment] = []
     if draft.head.graph.publish or "stream" in details_of(old):
         row, events = await with_events(draft, row, by_run=by_run)
@@ -73,7 +79,7 @@ async def commit_draft(
     draft.changes_inbox = False
     tags = _inbox_tags(draft, transition) if opened or transition.closed else []
     if draft.store is not None and not await commit(
-        draft.store, transition, attachments + tags + events, by_run=by_run
+        draft.store, transition, attachments + tags + turn + events, by_run=by_run
     ):
         draft.changes_inbox = True
         return False

@@ -11,6 +11,7 @@ from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.reports import failure_of
 from ilmek.storage.listings import pending_of
 from ilmek.storage.status import Status
+from ilmek.storage.stopping.marks import is_stopped
 from ilmek.storage.streams.cursors import standing_mark
 
 
@@ -51,6 +52,11 @@ def _cursors(draft: Draft) -> tuple[int, int]:
     scope = draft.head.checkpoint.scope
     mark = standing_mark(draft.row, scope, draft.now())
     return mark.state_cursor(scope), mark.start_cursor
+
+
+def finished_as(draft: Draft) -> Status:
+    """How work with no task left ends, before its release. The thread itself is `queued` if an input waits."""
+    return "cancelled" if is_stopped(draft.row) else "done"
 
 
 def unfinished_nodes(tasks: Sequence[Task], journal: Journal) -> list[str]:

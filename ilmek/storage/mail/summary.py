@@ -5,12 +5,16 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from ilmek.state import plain_json
 from ilmek.storage.commits import read_state, retrying
 from ilmek.storage.damage import reading
+from ilmek.storage.details import details_of
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.listings import to_datetime
-from ilmek.storage.mail.extensions import Mailboxes, SignalRow
+from ilmek.storage.mail.extensions import InputRow, Mailboxes, SignalRow
+from ilmek.storage.mail.inputs import SET_ASIDE, StoredInput, every_input, waiting_numbers
 from ilmek.storage.port import Port
+from ilmek.storage.rows import ThreadRow
 from ilmek.storage.status import FINISHED
 from ilmek.storage.stopping.marks import is_stopped
 
@@ -36,6 +40,8 @@ async def stored_mail(port: Port, thread_id: str) -> dict[str, Part]:
             count, rows = await retrying(port, mailboxes.read_mailbox, thread_id, set_aside=set_aside, limit=_LISTED)
             with reading(thread_id):
                 parts[part] = count, _signals(rows)
+    if row is not None and "inputs" in details_of(row):
+        parts |= await _inputs(port, row)
     return {name: part for name, part in parts.items() if part[0]}
 
 
@@ -48,3 +54,22 @@ def _signals(rows: Sequence[SignalRow]) -> list[dict[str, Any]]:
 
 def _reason(reason: str | None) -> dict[str, Any]:
     return {} if reason is None else {"reason": reason}
+
+
+async def _inputs(port: Port, thread: ThreadRow) -> dict[str, Part]:
+    waiting: list[InputRow] = []
+    set_aside: list[InputRow] = []
+    async for row in every_input(port, thread, first=1):
+        if row.number in waiting_numbers(thread) or row.outcome == SET_ASIDE:
+            (waiting if row.outcome is None else set_aside).append(row)
+    with reading(thread.thread_id):
+        return {
+            name: (len(rows), [_input(row) for row in rows[:_LISTED]])
+            for name, rows in (("waiting_inputs", waiting), ("inputs_set_aside", set_aside))
+        }
+
+
+def _input(row: InputRow) -> dict[str, Any]:
+    stored = StoredInput.load(row.value or "")
+    value = {channel: write[2] for channel, write in plain_json(stored.writes).items()}
+    return {"at": to_datetime(row.at), "number": row.number, "by": stored.by, "value": value} | _reason(row.reason)

@@ -51,4 +51,6 @@ def print_mail(output: Output, mail: Mapping[str, Part]) -> None:
 
 
 def _cell(column: str, value: Any) -> str:
-    return timestamp(value) if column == "at" else as_json(value) if column == "value" else str(value)
+    if column == "value":
+        return as_json(value)
+    return timestamp(value) if column == "at" else "-" if value is None else str(value)

@@ -14,9 +14,9 @@ from ilmek.runtime.node.replay.keys import Keys, KeyUse, Setback
 from ilmek.runtime.scope.scopes import Halt, TaskScope
 from ilmek.runtime.thread.waits import close_waits_under
 from ilmek.storage.journal import kinds
+from ilmek.storage.journal.dropping import warn_of_dropped_work
 from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.journal.paths import backoff_key, call_path
-from ilmek.storage.journal.undos import warn_of_dropped_undos
 
 
 class Setbacks:
@@ -101,7 +101,7 @@ class Setbacks:
             self._forget_backoffs(previous)
         elif previous is not None and previous.kind == kinds.CALL:
             close_waits_under(draft, call := call_path(path, use.key))
-            warn_of_dropped_undos(draft.journal, draft.row.thread_id, f'giving up call "{use.key}"', call + "/")
+            warn_of_dropped_work(draft.journal, draft.row.thread_id, f'giving up call "{use.key}"', call + "/")
 
     def conclude(self, error: BaseException | None, unasked: list[str]) -> None:
         """Keep or forget each setback, now that the node has returned or raised `error`."""

@@ -15,6 +15,7 @@ from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
+from ilmek.storage.mail.extensions import InputRow
 from ilmek.storage.mail.reading import MailboxReader
 from ilmek.storage.port import Port
 
@@ -35,6 +36,7 @@ class Mail:
         self.looked_for: set[Address] = set()
         self.complete_at: int | None = None  # the latest look has seen all that was stored by this time
         self.new_waits: dict[Address, int] = {}  # each with the rank from which its node has had no outcome yet
+        self.next_input: InputRow | None = None
         self.taken = 0  # how many signals this run's nodes were given
 
     @cached_property

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ilmek.runtime.thread.draft import Draft
-from ilmek.runtime.thread.views import head_id
+from ilmek.runtime.thread.views import finished_as, head_id
 from ilmek.storage.commits import required
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.listings import pending_of
@@ -52,4 +52,5 @@ def _last_events(draft: Draft, row: ThreadRow) -> list[tuple[str, dict[str, Any]
         events.append(("checkpoint", {"checkpoint_id": head_id(draft)}))
     if pauses := draft.journal.pauses():
         events.append(("interrupt", {"pending": [pending_of(wait, row.thread_id) for wait in pauses.values()]}))
-    return [*events, ("run_end", {"status": row.status})]
+    status = finished_as(draft) if row.status == "queued" and not draft.head.tasks else row.status
+    return [*events, ("run_end", {"status": status})]
