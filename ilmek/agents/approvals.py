@@ -1,11 +1,16 @@
 """The question that is asked about a tool call, and its answer. Both are the same for every SDK."""
 
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
+from ilmek import Stopped
 from ilmek.agents.recording import Recording, as_json
+
+K = TypeVar("K")
 
 
 class Verdict(BaseModel):
@@ -37,3 +42,18 @@ def ask(
 
 def decision_of(answer: bool | Verdict) -> Decision:
     return Decision(approve=answer) if isinstance(answer, bool) else Decision(**dict(answer))
+
+
+@dataclass
+class Answers(Generic[K]):
+    """A race's results, without the pauses that a stop has closed. Refuse what is unanswered in the end."""
+
+    race: AsyncIterator[tuple[K, Any]]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[K, Any]:
+        while True:
+            with suppress(Stopped):
+                return await anext(self.race)

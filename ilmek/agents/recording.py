@@ -11,9 +11,11 @@ from weakref import WeakKeyDictionary
 
 from pydantic_core import to_jsonable_python
 
-from ilmek import ArgumentError, Context, GraphError, idempotency_key
+from ilmek import ArgumentError, Context, GraphError, Stopped, idempotency_key
 
 _LONGEST_PART = 100  # some gateways pack a signature of several kilobytes into a call's id
+
+NOT_RUN = "The run was stopped, and this call was not completed."  # what the model is told
 
 
 class _Place(NamedTuple):
@@ -70,13 +72,31 @@ class Recording:
         return self._at(self._under(parts))
 
     def step(self, parts: tuple[str, ...], body: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
-        """`body` gives plain JSON."""
+        """`body` gives plain JSON. A stop lets it through, so that the run ends only where its history is whole."""
+        key = self.key(*parts)
+        first = self._step(key, body, stoppable=False)
 
+        async def despite_stop() -> Any:
+            try:
+                return await first
+            except Stopped:
+                return await self._step(key, body, stoppable=False)
+
+        return despite_stop()
+
+    def request(self, body: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+        """A model request. After a stop, this is where the run ends."""
+        return self._step(self.key("model"), body, stoppable=True)
+
+    def tool_call(self, parts: tuple[str, ...], body: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+        """One in flight finishes, and after a stop none begins. Answer its `Stopped` with `NOT_RUN`."""
+        return self._step(self.key(*parts), body, stoppable=self.ctx.is_stopped)
+
+    def _step(self, key: str, body: Callable[[], Awaitable[Any]], *, stoppable: bool) -> Coroutine[Any, Any, Any]:
         async def agent_step(*identity: object) -> Any:
             return await body()
 
-        key = self.key(*parts)
-        return self.ctx.step(key, agent_step, key.removeprefix(self.name), *self._identity)
+        return self.ctx.step(key, agent_step, key.removeprefix(self.name), *self._identity, stoppable=stoppable)
 
     def key(self, *parts: str) -> str:
         return self._numbered(self._under(parts))

@@ -11,7 +11,9 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import Response, ResponseCompletedEvent
 from pydantic import TypeAdapter
 
+from ilmek import Stopped
 from ilmek.agents.openai.forwarding import forwarding, original_of
+from ilmek.agents.openai.stopping import RunStopped
 from ilmek.agents.recording import Recording
 
 _USAGE = TypeAdapter(Usage)
@@ -19,8 +21,11 @@ _TOKEN_COUNTS = ("input_tokens", "input_tokens_details", "output_tokens", "outpu
 
 
 class Requests:
-    def __init__(self, recording: Recording, model: Model, shows_text: Callable[[], bool]) -> None:
+    def __init__(
+        self, recording: Recording, model: Model, shows_text: Callable[[], bool], cut_texts: list[str]
+    ) -> None:
         self._recording, self._model, self._shows_text = recording, original_of(model), shows_text
+        self._cut_texts = cut_texts
 
     def as_model(self) -> Model:
         return forwarding(self._model, get_response=self._get_response, stream_response=self._stream_response)
@@ -35,7 +40,11 @@ class Requests:
 
         if recording.ctx.is_streamed and isinstance(items := kwargs.get("input"), list):
             show_results(recording, items)
-        response = _load(await recording.step(("model",), request))
+        try:
+            response = _load(await recording.request(request))
+        except Stopped as stop:
+            self._cut_texts.append(stop.text)
+            raise RunStopped(str(stop)) from stop
         for item in response.output if recording.ctx.is_streamed else ():
             if item.type == "function_call":
                 recording.show_call(item.call_id, item.name, parsed(item.arguments))

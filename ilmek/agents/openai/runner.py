@@ -16,12 +16,13 @@ from agents import Agent, Handoff, Model, RunConfig, RunHooks, RunResult, ToolAp
 from agents.run import get_default_agent_runner, set_default_agent_runner
 
 from ilmek import current_context
-from ilmek.agents.approvals import ask, decision_of
+from ilmek.agents.approvals import Answers, ask, decision_of
 from ilmek.agents.openai import internals
 from ilmek.agents.openai.forwarding import forwarding, original_of
 from ilmek.agents.openai.models import Requests, parsed, show_results
+from ilmek.agents.openai.stopping import RunStopped, result_so_far
 from ilmek.agents.openai.tools import Tools
-from ilmek.agents.recording import Recording
+from ilmek.agents.recording import NOT_RUN, Recording
 
 _SESSION_METHODS = ("get_items", "add_items", "pop_item", "clear_session", "run_compaction")
 
@@ -34,6 +35,7 @@ class AgentRun:
         self.recording = recording
         self._tools = Tools(recording)
         self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # by the ids of both
+        self._cut_texts: list[str] = []  # of the requests that a stop has cut short
 
     async def run(self, agent: Agent[Any], prompt: Any, options: dict[str, Any]) -> RunResult:
         given = options.get("run_config")
@@ -45,9 +47,12 @@ class AgentRun:
             if given is None or (isinstance(given, dict) and "model_provider" not in given):
                 stack.push_async_callback(options["run_config"].model_provider.aclose)
             run = functools.partial(_sdk_runner().run, self.copy_of(agent), **options)
-            result: RunResult = await run(prompt)
-            if result.interruptions:
-                result = await self._resolve(result, run)
+            try:
+                result: RunResult = await run(prompt)
+                if result.interruptions:
+                    result = await self._resolve(result, run)
+            except RunStopped as stop:
+                result = await self._end_early(stop, options.get("session"))
         self._show_results(result)
         internals.set_last_agent(result, self._original_of(result.last_agent))
         for item in result.new_items:
@@ -66,7 +71,7 @@ class AgentRun:
             return {name: self._ask(item) for name, item in new.items()}
 
         async with self.recording.ctx.race(questions()) as race:
-            async for name, answer in race:
+            async for name, answer in Answers(race):
                 asked.remove(name)
                 item = next((each for each in result.interruptions if _name_of(each) == name), None)
                 if item is None:  # the sub-agent that asked has ended meanwhile
@@ -85,6 +90,17 @@ class AgentRun:
                     break
                 for new, question in questions().items():
                     race.add(new, question)
+        while result.interruptions:  # a stop has closed their pauses
+            state = result.to_state()
+            for item in result.interruptions:
+                state.reject(item, rejection_message=NOT_RUN)
+            result = await run(state)
+        return result
+
+    async def _end_early(self, stop: RunStopped, session: Any) -> RunResult:
+        result = result_so_far(stop, text := "".join(self._cut_texts))
+        if session is not None and text.strip():  # the SDK has saved all that came before
+            await session.add_items([result.new_items[-1].to_input_item()])
         return result
 
     def _ask(self, item: ToolApprovalItem) -> Any:
@@ -130,7 +146,9 @@ class AgentRun:
 
     def _model(self, model: Any) -> Any:
         """A name stays one, since the SDK chooses default settings by it."""
-        return Requests(self.recording, model, self._shows_text).as_model() if isinstance(model, Model) else model
+        if not isinstance(model, Model):
+            return model
+        return Requests(self.recording, model, self._shows_text, self._cut_texts).as_model()
 
     def _shows_text(self) -> bool:
         """A sub-agent's words are for its caller."""

@@ -11,11 +11,12 @@ import agents
 from agents import FunctionTool, RunContextWrapper, Tool, ToolInputGuardrail, ToolInputGuardrailData
 from agents.tool_context import ToolContext
 
-from ilmek import ArgumentError
+from ilmek import ArgumentError, Stopped
 from ilmek.agents.openai import internals
 from ilmek.agents.openai.forwarding import forwarding
 from ilmek.agents.openai.outputs import pack, unpack
-from ilmek.agents.recording import Recording
+from ilmek.agents.openai.stopping import RunStopped
+from ilmek.agents.recording import NOT_RUN, Recording
 
 _EDITS = ("create_file", "update_file", "delete_file")
 
@@ -44,12 +45,17 @@ class Tools:
                 record = pack(output, declared, as_json=tool.output_json_schema is not None)
                 return record | {"error": True} if is_error else record
 
-            if internals.is_agent_tool(tool):  # no step, so that the sub-agent can have its own, and can pause
-                with recording.within(*parts):
-                    output, is_error = await internals.invoke(tool, context, arguments)
-            else:
-                record = await recording.step(parts, call)
-                output, is_error = unpack(record, declared), "error" in record
+            try:
+                if internals.is_agent_tool(tool):  # no step, so that the sub-agent can have its own, and can pause
+                    with recording.within(*parts):
+                        output, is_error = await internals.invoke(tool, context, arguments)
+                    if is_error and recording.ctx.is_stopped:  # the SDK's text would ask the model to try again
+                        output = NOT_RUN
+                else:
+                    record = await recording.tool_call(parts, call)
+                    output, is_error = unpack(record, declared), "error" in record
+            except (Stopped, RunStopped):
+                output, is_error = NOT_RUN, True
             if is_error:
                 internals.mark_as_error_text(context)
             return output
@@ -101,7 +107,11 @@ class Tools:
                 output = fn(*args)
                 return pack(await output if inspect.isawaitable(output) else output, declared)
 
-            return unpack(await self._recording.step(parts, call), declared)
+            step = self._recording.tool_call if parts[0] == "tool" else self._recording.step
+            try:
+                return unpack(await step(parts, call), declared)
+            except Stopped:
+                return NOT_RUN
 
         return recorded
 

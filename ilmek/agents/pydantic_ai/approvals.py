@@ -12,8 +12,8 @@ from pydantic_ai import DeferredToolResults, RunContext, ToolApproved, ToolDenie
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart
 
-from ilmek.agents.approvals import Decision, ask, decision_of
-from ilmek.agents.recording import Recording
+from ilmek.agents.approvals import Answers, Decision, ask, decision_of
+from ilmek.agents.recording import NOT_RUN, Recording
 
 _NOT_FAILURES = (ToolRetryError, ToolFailedError, ApprovalRequired, CallDeferred)  # Pydantic AI handles these later
 
@@ -29,7 +29,7 @@ class Approvals:
             n: ask(recording, call.tool_name, call.args_as_dict(), call.tool_call_id) for n, call in enumerate(calls)
         }
         async with recording.ctx.race(asked) as race:
-            async for n, answer in race:
+            async for n, answer in Answers(race):
                 if n < 0:  # a call that ran early
                     continue
                 call, decision = calls[n], decision_of(answer)
@@ -38,6 +38,8 @@ class Approvals:
                     race.add(
                         ~n, self._run_early(ctx, call if decision.args is None else replace(call, args=decision.args))
                     )
+        for call in calls:
+            results.approvals.setdefault(call.tool_call_id, ToolDenied(NOT_RUN))
         return results
 
     async def execute_once(self, call_id: str, execute: Callable[[], Awaitable[Any]]) -> Any:

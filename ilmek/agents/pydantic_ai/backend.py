@@ -1,8 +1,9 @@
 """Pydantic AI's durable operations as steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai import durable_exec as durable
@@ -13,7 +14,6 @@ from ilmek.agents.recording import Recording
 Operation = durable.DurableOperation[Any, Any, Any]
 
 _NAMES: dict[type, str] = {
-    durable.ModelRequestId: "model",  # streamed or not, since a replay may be the other
     durable.ModelCountTokensId: "count_tokens",
     durable.ModelCompactMessagesId: "compact",
     durable.ModelCancelSuspendedResponseId: "cancel_response",
@@ -42,18 +42,15 @@ class _Step:
     operation: Operation
 
     async def __call__(self, params: Any, *, config: object | None = None) -> Any:
-        kind = self.operation.operation_id
-        if isinstance(kind, durable.EventStreamHandlerId) or self.backend.recording.is_in_step:
+        kind, recording = self.operation.operation_id, self.backend.recording
+        if isinstance(kind, durable.EventStreamHandlerId) or recording.is_in_step:
             return await self.operation.handler(params)
         if isinstance(kind, durable.ToolsetCallToolId):
             payload = await self._call_tool(params)
-        elif isinstance(kind, durable.CapabilityOperationId):
-            call_id = getattr(params.run_context, "tool_call_id", None)
-            payload = await self._record(params, kind.capability_id, kind.operation, *filter(None, [call_id]))
-        elif isinstance(kind, durable.ToolsetValidateToolArgumentsId):
-            payload = await self._record(params, "validate", params.name, params.ctx.tool_call_id or "")
+        elif isinstance(kind, durable.ModelRequestId):  # streamed or not, since a replay may be the other
+            payload = await self._record(params, recording.request)
         else:
-            payload = await self._record(params, _NAMES.get(type(kind), type(kind).__name__))
+            payload = await self._record(params, partial(recording.step, _parts_of(kind, params)))
         if isinstance(kind, durable.ModelRequestId) and not kind.streaming and "parts" not in payload:
             payload = payload["response"]  # a stream's record may have more around the response
         return self.operation.result_codec.load(payload)
@@ -62,12 +59,13 @@ class _Step:
         """A sub-agent adds to the usage that its tool gives it. That is recorded too, or a replay would lose it."""
         ctx = params.ctx
         own = replace(params, ctx=replace(ctx, usage=deepcopy(ctx.usage)))
-        payload = await self._record(own, usage=own.ctx.usage)  # its key is that of the call that it is within
+        # Its key is that of the call that it is within.
+        payload = await self._record(own, partial(self.backend.recording.tool_call, ()), own.ctx.usage)
         if "usage" in payload:
             ctx.usage.incr(durable.JSON_CODEC.load(RunUsage, payload.pop("usage")))
         return payload
 
-    async def _record(self, params: object, *parts: str, usage: RunUsage | None = None) -> Any:
+    async def _record(self, params: object, step: Callable[..., Awaitable[Any]], usage: RunUsage | None = None) -> Any:
         has_run = False
 
         async def body() -> object:
@@ -80,6 +78,15 @@ class _Step:
             return payload
 
         try:
-            return await self.backend.recording.step(parts, body)
+            return await step(body)
         finally:
             durable.record_durable_unit(executed=has_run)  # keeps a replay out of Pydantic AI's traces
+
+
+def _parts_of(kind: object, params: Any) -> tuple[str, ...]:
+    if isinstance(kind, durable.CapabilityOperationId):
+        call_id = getattr(params.run_context, "tool_call_id", None)
+        return kind.capability_id, kind.operation, *filter(None, [call_id])
+    if isinstance(kind, durable.ToolsetValidateToolArgumentsId):
+        return "validate", params.name, params.ctx.tool_call_id or ""
+    return (_NAMES.get(type(kind), type(kind).__name__),)

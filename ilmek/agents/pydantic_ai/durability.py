@@ -21,12 +21,14 @@ from pydantic_ai.durable_exec import (
 )
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.result import FinalResult
+from pydantic_graph import End
 
-from ilmek import NondeterminismError
+from ilmek import NondeterminismError, Stopped
 from ilmek.agents.pydantic_ai.approvals import Approvals
 from ilmek.agents.pydantic_ai.backend import Backend
 from ilmek.agents.pydantic_ai.toolsets import Relay, Toolset, with_recorded_tools
-from ilmek.agents.recording import Recording
+from ilmek.agents.recording import NOT_RUN, Recording
 
 # Searching an agent's capabilities for durable operations takes longer than the rest of a run, and most have none.
 _without_operations: WeakValueDictionary[int, CombinedCapability[Any]] = WeakValueDictionary()
@@ -72,6 +74,7 @@ class Durability(BaseDurabilityCapability[Any]):
         self._relay = Relay(id="ilmek")
         self._known_models: list[Model] = []
         self._model_names: set[str] = {"default"}
+        self._gives_text = False  # the output of the latest request was to be plain text
 
     @property
     def in_durable_context(self) -> bool:
@@ -110,7 +113,20 @@ class Durability(BaseDurabilityCapability[Any]):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         with self._recording.within("tool", call.tool_name, call.tool_call_id):
-            return await self._approvals.execute_once(call.tool_call_id, lambda: handler(args))
+            try:
+                return await self._approvals.execute_once(call.tool_call_id, lambda: handler(args))
+            except Stopped:
+                return NOT_RUN
+
+    async def on_node_run_error(self, ctx: RunContext[Any], *, node: object, error: Exception) -> Any:
+        """A stop ends the run with the text so far. That of a sub-agent is no answer, so its tool gets `Stopped`."""
+        if not isinstance(error, Stopped) or self._recording.is_nested:
+            raise error
+        if error.text.strip():  # providers refuse a blank message
+            response = messages.ModelResponse([messages.TextPart(error.text)], state="interrupted")
+            response.run_id, response.conversation_id = ctx.run_id, ctx.conversation_id
+            ctx.messages.append(response)
+        return End(FinalResult(error.text if self._gives_text else None))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -123,6 +139,7 @@ class Durability(BaseDurabilityCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> messages.ModelResponse:
         self._register(ctx, request_context)
+        self._gives_text = request_context.model_request_parameters.output_mode == "text"
         return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
 
     async def before_model_request(

@@ -5,13 +5,15 @@ from typing import Any
 
 from ilmek.runtime.node.operations.operation import CUT_SHORT
 from ilmek.runtime.node.operations.steps import Step
+from ilmek.storage.journal.paths import finishing_key
 
 
 class StoppableStep(Step):
     _is_cut = False  # the stop has cancelled its function
 
     def is_cut_short(self) -> bool:
-        return True
+        """Always, unless it was no stoppable step on the pass in which it began."""
+        return finishing_key(self.use.key) not in self.attempt.keys.entries
 
     async def _attempt_once(self) -> Any:
         use, cancelling = self.use, self._runner.cancelling()
