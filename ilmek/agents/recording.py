@@ -71,18 +71,13 @@ class Recording:
         """Steps made in this block get keys of their own, whatever runs beside it."""
         return self._at(self._under(parts))
 
-    def step(self, parts: tuple[str, ...], body: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+    async def step(self, parts: tuple[str, ...], body: Callable[[], Awaitable[Any]]) -> Any:
         """`body` gives plain JSON. A stop lets it through, so that the run ends only where its history is whole."""
         key = self.key(*parts)
-        first = self._step(key, body, stoppable=False)
-
-        async def despite_stop() -> Any:
-            try:
-                return await first
-            except Stopped:
-                return await self._step(key, body, stoppable=False)
-
-        return despite_stop()
+        try:
+            return await self._step(key, body, stoppable=False)
+        except Stopped:
+            return await self._step(key, body, stoppable=False)
 
     def request(self, body: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
         """A model request. After a stop, this is where the run ends."""

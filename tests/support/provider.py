@@ -31,6 +31,7 @@ class Reply(NamedTuple):
     text: str = ""
     calls: tuple[Call, ...] = ()
     status: int = 200
+    held: threading.Event | None = None  # a stream waits for it after the first half of its text
 
 
 class Provider(ThreadingHTTPServer):
@@ -92,7 +93,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("content-type", kind)
         self.send_header("content-length", str(len(text)))
         self.end_headers()
-        self.wfile.write(text.encode())
+        cut = text.index("\n\n", text.index(json.dumps(_pieces(reply.text)[0]))) + 2 if reply.held else 0
+        if reply.held:
+            self.wfile.write(text[:cut].encode())
+            reply.held.wait(60)
+        self.wfile.write(text[cut:].encode())
 
     def log_message(self, *args):
         pass

@@ -1,11 +1,35 @@
 """The result of a run that a stop has ended at a model request."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from agents import AgentsException, MessageOutputItem, RunResult
 from openai.types.responses import ResponseOutputMessage, ResponseOutputText
+
+_raised: ContextVar[list["RunStopped"] | None] = ContextVar("ilmek_stops", default=None)
 
 
 class RunStopped(AgentsException):
     """`Stopped` in a form on which the SDK notes what the run has done so far."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        if (raised := _raised.get()) is not None:
+            raised.append(self)
+
+
+@contextmanager
+def raising_stops() -> Iterator[None]:
+    """For a sub-agent's tool. The SDK would turn its stop into text that asks the model to try again."""
+    raised: list[RunStopped] = []
+    token = _raised.set(raised)
+    try:
+        yield
+    finally:
+        _raised.reset(token)
+    if raised:
+        raise raised[0]
 
 
 def result_so_far(stop: RunStopped, text: str) -> RunResult:

@@ -15,7 +15,7 @@ from ilmek import ArgumentError, Stopped
 from ilmek.agents.openai import internals
 from ilmek.agents.openai.forwarding import forwarding
 from ilmek.agents.openai.outputs import pack, unpack
-from ilmek.agents.openai.stopping import RunStopped
+from ilmek.agents.openai.stopping import RunStopped, raising_stops
 from ilmek.agents.recording import NOT_RUN, Recording
 
 _EDITS = ("create_file", "update_file", "delete_file")
@@ -47,10 +47,8 @@ class Tools:
 
             try:
                 if internals.is_agent_tool(tool):  # no step, so that the sub-agent can have its own, and can pause
-                    with recording.within(*parts):
+                    with recording.within(*parts), raising_stops():
                         output, is_error = await internals.invoke(tool, context, arguments)
-                    if is_error and recording.ctx.is_stopped:  # the SDK's text would ask the model to try again
-                        output = NOT_RUN
                 else:
                     record = await recording.tool_call(parts, call)
                     output, is_error = unpack(record, declared), "error" in record

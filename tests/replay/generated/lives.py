@@ -14,13 +14,14 @@ from ilmek import START, ResumeError, Retry, StorageError, ThreadBusyError, grap
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.port import TransientStorageError
+from ilmek.storage.status import FINISHED
 from tests.faults.tap import Tap
 from tests.replay.generated.passes import Declined, Pass, is_expected
 from tests.replay.generated.programs import program
 from tests.support.graphs import Log
 
 FAULTS = [("crash", "before"), ("crash", "after"), ("stop", "after"), ("fail", "after"), ("drop", "after")]
-_OUTCOMES = ("step", "failure", "abandoned")
+_OUTCOMES = ("step", "failure", "abandoned", "stopped")
 _threads = itertools.count()
 
 
@@ -55,12 +56,14 @@ class Witness:
             self.has_concluded = False
             for index, (name, outcome) in enumerate(self.bound):
                 is_setback = outcome.startswith("!") and name.startswith(("step", "call", "pause", "sleep", "race"))
-                if is_setback and journal.get(name) not in ("failure", "abandoned", "withdrawn", "timeout"):
+                if is_setback and journal.get(name) not in ("failure", "abandoned", "withdrawn", "timeout", "stopped"):
                     del self.bound[index:]
                     break
 
 
 class Life:
+    tap_class = Tap
+
     def __init__(self, program, seed, backend, fault=None, point=None, *, upkeep=None):
         self.program, self.backend, self.fault, self.point = program, backend, fault, point
         self.upkeep = upkeep  # "prune" before each call, or "fork" at the end
@@ -159,12 +162,12 @@ class Life:
             info = await self.backend.describe(self.on["thread_id"])
             status = info and info.status
             errors += status == "error"
-            if status == "done" or errors > 3 or self.problems:
+            if status in FINISHED or errors > 3 or self.problems:
                 break
             await self._make(await self._next_call(status))
         else:
             self.problems.append(f"the thread is stuck as {status}")
-        if status == "done" and await self._pending():
+        if status in FINISHED and await self._pending():
             self.problems.append("a pause is left in the inbox")
         return self
 
@@ -226,7 +229,7 @@ class Life:
         return lambda **on: recover(self.graph, **on)
 
     async def _make(self, call):
-        tap = self.tap = Tap(self.backend, self._hook)
+        tap = self.tap = self.tap_class(self.backend, self._hook)
         self.call = asyncio.ensure_future(call(checkpointer=tap, **self.on))
         calls = [self.call]
         while not (await asyncio.wait([self.call], timeout=self.random.uniform(0.1, 3) * len(calls)))[0]:

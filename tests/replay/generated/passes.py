@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from ilmek import InterruptTimeout, Retry
+from ilmek import InterruptTimeout, Retry, Stopped
 from ilmek.runtime.node.context import attempt_of
 
 
@@ -11,7 +11,7 @@ class Declined(Exception):
     pass
 
 
-EXPECTED = (Declined, TimeoutError, InterruptTimeout)
+EXPECTED = (Declined, TimeoutError, InterruptTimeout, Stopped)
 
 
 def is_expected(error):
