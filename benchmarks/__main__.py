@@ -7,12 +7,13 @@ import sqlite3
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import agents, chart, histories, profile, release, scale, speed, streams
+from benchmarks import agents, chart, histories, profile, release, scale, speed, stopping, streams
 from benchmarks.harness import BACKENDS
 from benchmarks.workloads import SIZES
 from tests.support.postgres import PostgresServer
 
-PARTS = ("speed", "release", "import", "profile", "sizes", "agent-history", "agent", "streams", *scale.EXPERIMENTS)
+_NAMED = ("speed", "release", "import", "profile", "sizes", "agent-history", "agent", "streams", "stop")
+PARTS = (*_NAMED, *scale.EXPERIMENTS)
 
 
 def main() -> None:
@@ -46,6 +47,8 @@ def main() -> None:
             agents.report(server, args.rounds)
         if "streams" in args.parts:
             streams.report(server, args.rounds)
+        if "stop" in args.parts:
+            stopping.report(server, args.backends)
         if experiments := [part for part in args.parts if part in scale.EXPERIMENTS]:
             scale.report(server, args.backends, experiments)
 

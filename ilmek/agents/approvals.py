@@ -37,7 +37,7 @@ def ask(
     payload = {"tool": tool, "args": as_json(args), "call_id": call_id}
     answer_type = StrictBool | (Decision if editable else Verdict)
     key = recording.key("approve", tool, call_id)
-    return recording.ctx.interrupt(payload, key=key, answer_type=answer_type, eager=True)
+    return recording.ctx.interrupt(payload, key=key, answer_type=answer_type, eager=True, assignees=recording.assignees)
 
 
 def decision_of(answer: bool | Verdict) -> Decision:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class _Place(NamedTuple):
     ctx: Context[Any]
     prefix: str
     outer_step: str | None  # the step of another run that this whole run is inside, if any
+    assignees: tuple[str, ...] | None
 
 
 _place: ContextVar[_Place | None] = ContextVar("ilmek_agent_place", default=None)
@@ -37,12 +38,13 @@ class Recording:
     two tasks.
     """
 
-    def __init__(self, ctx: Context[Any], prompt: str) -> None:
+    def __init__(self, ctx: Context[Any], prompt: str, assignees: Iterable[str] | None = None) -> None:
         if not isinstance(ctx, Context):
             raise ArgumentError(f"run_agent takes the node's ctx first, not a {type(ctx).__name__}")
         self.ctx = ctx
         self._seen = _seen.setdefault(ctx, Counter())
         outer, step = _place.get(), _current_step()
+        inherited = None if outer is None else outer.assignees
         if outer is not None and outer.ctx is not ctx:  # this node is in a graph that an agent's tool runs
             outer = None
         if outer is not None and step != outer.outer_step:
@@ -51,6 +53,8 @@ class Recording:
                 "SDK does; or, to give it steps of its own, use durable=False on a Pydantic AI tool, or Agent.as_tool"
             )
         self.is_nested = outer is not None
+        # A sub-agent must be no way around the people who approve for its caller.
+        self.assignees = inherited if assignees is None else _checked(assignees)
         base = "agent" if outer is None else f"{outer.prefix}:agent"
         self.name = self._numbered(base)
         self._outer_step = step
@@ -110,7 +114,7 @@ class Recording:
     @contextmanager
     def _at(self, prefix: str) -> Iterator[None]:
         before = _place.get()
-        _place.set(_Place(self.ctx, prefix, self._outer_step))
+        _place.set(_Place(self.ctx, prefix, self._outer_step, self.assignees))
         try:
             with self.ctx.working():  # an SDK does much between two steps, and a wait beside it must not end that
                 yield
@@ -132,6 +136,14 @@ def as_json(value: object) -> Any:
         return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
     except ValueError:  # such as text with a lone surrogate
         return ascii(value)
+
+
+def _checked(assignees: Iterable[str]) -> tuple[str, ...]:
+    """Now, and not at the first approval, when the model has been paid."""
+    names = (assignees,) if isinstance(assignees, str) else tuple(assignees) if isinstance(assignees, Iterable) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ArgumentError('assignees is a list of at least one id or group, as in ["finance"]; or None for anyone')
+    return names
 
 
 def _part(text: str) -> str:

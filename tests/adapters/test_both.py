@@ -9,9 +9,11 @@ import sys
 import pytest
 
 from ilmek import (
+    Actor,
     ArgumentError,
     InvalidAnswerError,
     NondeterminismError,
+    ResumeError,
     current_context,
     get_thread,
     recover,
@@ -261,3 +263,21 @@ for name in ("openai", "pydantic_ai"):
 """
     printed = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True, check=True).stdout
     assert "ilmek[openai-agents]" in printed and "ilmek[pydantic-ai]" in printed
+
+
+async def test_only_assignees_may_approve(sdk, provider, agent, shop, on):
+    provider.script, g = following(REFUND), sdk.graph_of(agent, assignees=["finance"])
+    [pause] = (await run(g, sdk.said("Refund it"), **on)).pending
+    assert list(pause.assignees) == ["finance"]
+    with pytest.raises(ResumeError) as refusal:
+        await resume(g, True, by="clerk-1", **on)
+    assert (refusal.value.reason, shop.effects) == ("forbidden", [])
+    await resume(g, True, by=Actor("approver-1", groups=["finance"]), **on)
+    assert shop.effects == ["refund 1 500"]
+
+
+@pytest.mark.parametrize("assignees", [[], 5, [None]])
+async def test_bad_assignees_are_refused_before_any_request(sdk, provider, agent, on, assignees):
+    with pytest.raises(ArgumentError, match="assignees is a list"):
+        await run(sdk.graph_of(agent, assignees=assignees), sdk.said("Refund it"), **on)
+    assert provider.take() == []

@@ -132,8 +132,9 @@ async def test_so_is_one_whose_sub_agent_waits(sdk, provider, on, checkpointer):
             return (await sdk.run_agent(shop_on_pydantic_ai.current_context(), clerk, input)).output
 
         agent = pydantic_ai.Agent(model, tools=[pydantic_ai.Tool(ask_clerk, durable=False)], output_type=sdk.Outcome)
-    g = sdk.graph_of(agent)
-    assert (await run(g, sdk.said("Refund it"), **on)).status == "interrupted"
+    g = sdk.graph_of(agent, assignees=["finance"])
+    [pause] = (await run(g, sdk.said("Refund it"), **on)).pending
+    assert list(pause.assignees) == ["finance"]
     await checkpointer.stop("t")
     assert ((await recover(g, **on)).status, shop.effects) == ("cancelled", [])
     assert (await next_turn(sdk, g, provider, on))[1].count(NOT_RUN) == 1

@@ -11,6 +11,8 @@ from collections import deque
 from ilmek import StorageError
 from tests.chaos import process
 from tests.chaos.ledger import Ledger
+from tests.chaos.trips import have_ended
+from tests.chaos.workload import ORDER
 
 # Forking from a server that has done the imports replaces a killed process in milliseconds.
 _context = multiprocessing.get_context("forkserver")
@@ -105,7 +107,8 @@ class Fleet:
                 moved_at = time.monotonic()
             elif not self.children and not any(member.unconfirmed for member in self.members):
                 with contextlib.suppress(StorageError):
-                    if len(await checkpointer.threads(status="done", limit=len(threads))) == len(threads):
+                    done = await checkpointer.threads(graph=ORDER.name, status="done", limit=len(threads))
+                    if len(done) == len(threads) and await have_ended(checkpointer):
                         return
 
     def replace(self, member):

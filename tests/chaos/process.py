@@ -20,6 +20,7 @@ from ilmek import Actor, LeaseLostError, ResumeError, StorageError, Worker, resu
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.queries import statements
 from tests.chaos.ledger import Ledger
+from tests.chaos.trips import TRIP, call_off, has_trip
 from tests.chaos.workload import ORDER, PUBLISHED
 
 AT_ONCE = 20
@@ -76,7 +77,8 @@ class Process:
 
     async def _serve(self):
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._work())
+            tasks.create_task(self._work(PUBLISHED))
+            tasks.create_task(self._work(TRIP))
             for _ in range(AT_ONCE):
                 tasks.create_task(self._start_threads())
             while True:
@@ -119,9 +121,9 @@ class Process:
         self._ledger.note("exit", None, pid=os.getpid())
         os._exit(0)
 
-    async def _work(self):
+    async def _work(self, graph):
         # A thread may well meet many kills in a row here without being their cause.
-        worker = Worker(PUBLISHED, self._checkpointer, self._ledger, AT_ONCE, poll=0.1, grace=0, max_crashes=1000)
+        worker = Worker(graph, self._checkpointer, self._ledger, AT_ONCE, poll=0.1, grace=0, max_crashes=1000)
         while True:
             with contextlib.suppress(StorageError):  # it started while the database was down
                 await worker.serve()
@@ -137,6 +139,8 @@ class Process:
             if not await self._make(call, thread, "input", thread):
                 await asyncio.sleep(0.1)
                 self._starting.put_nowait(thread)
+            elif has_trip(thread):
+                await call_off(thread, self._checkpointer, self._ledger)
 
     async def _answer_some(self, tasks):
         """Every process reads the same inbox, so different answers race for one pause."""

@@ -127,6 +127,17 @@ def test_cancel_drops_the_pauses_and_says_when_there_was_nothing_to_cancel(cli, 
     assert cli.json("cancel", "waiting") == {"thread_id": "waiting", "status": "cancelled"}
 
 
+def test_stop_says_what_is_left_to_do(cli, database):
+    database.start(shop.approval, "waiting")
+    database.start(shop.instant, "finished")
+    assert "is queued until a worker or `ilmek recover` continues it" in cli("stop", "waiting").stdout
+    assert (cli.json("pending"), cli.json("stop", "waiting")) == ([], {"thread_id": "waiting", "status": "queued"})
+    assert cli.json("recover", *APP, "waiting")["status"] == "cancelled"
+    assert "stopped" in cli("show", "waiting").stdout
+    assert cli("stop", "finished").stdout == 'Thread "finished" was already done.\n'
+    assert '"nobody"' in cli.error("stop", "nobody")
+
+
 def test_a_refused_answer_gives_its_reason(cli, database):
     legal, _ = database.start(shop.pair, "pair").pending
     [typed] = database.start(shop.approval, "typed").pending

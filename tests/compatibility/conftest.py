@@ -10,7 +10,7 @@ from ilmek_sql import SQLCheckpointer
 from tests.compatibility import release
 from tests.compatibility.application import Application
 from tests.compatibility.graphs import World
-from tests.compatibility.scenarios import ALL, RELEASED
+from tests.compatibility.scenarios import ALL, RELEASED, TO_STOP
 from tests.conftest import unavailable
 from tests.support.databases import connect, our_tables
 from tests.support.forking import run_python
@@ -68,8 +68,8 @@ def upgraded(installed, request, tmp_path_factory):
             stack.callback(server.drop_database, url := server.create_database())
         deployment = Deployment(url, directory)
         deployment.old = old = stack.enter_context(deployment.old_process())
-        for scenario in RELEASED:
-            arguments = (scenario.begin.__name__, scenario.graph.name, f"old {scenario.name}")
+        for prefix, scenario in [*(("old", each) for each in RELEASED), *(("stopped", ALL[name]) for name in TO_STOP)]:
+            arguments = (scenario.begin.__name__, scenario.graph.name, f"{prefix} {scenario.name}")
             if scenario.status == "stalled":
                 with deployment.old_process() as doomed:
                     doomed.send("begin", *arguments)

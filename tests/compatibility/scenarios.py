@@ -90,6 +90,9 @@ RELEASED = [
     ),
 ]
 
+# Written by the release, and stopped today.
+TO_STOP = ["paused", "queued", "failed", "killed in a step", "sleeping"]
+
 # Written with what the release lacks. It must finish each rightly, or refuse it and change nothing.
 ONLY_TODAY = [
     Scenario("signal", new_graphs.signal, "sleeping", ["paid"], [], unblock=pay),

@@ -8,7 +8,7 @@ from ilmek import get_thread, history, recover
 from ilmek_sql import SQLCheckpointer
 from tests.compatibility.graphs import GRAPHS, World
 from tests.compatibility.release import Refused
-from tests.compatibility.scenarios import ALL, RELEASED
+from tests.compatibility.scenarios import ALL, RELEASED, TO_STOP
 from tests.support.clock import lapse, movable_clock
 from tests.support.databases import query
 from tests.support.processes import child
@@ -115,6 +115,17 @@ async def test_the_release_finishes_a_thread_of_today_or_leaves_it_untouched(
     else:
         pytest.fail("the release keeps changing the thread, and does not finish it")
     await finish_today(upgraded, checkpointer, scenario, thread_id)
+
+
+@pytest.mark.parametrize("name", TO_STOP)
+async def test_the_release_leaves_a_stopped_thread_of_its_own_to_be_wound_down_today(upgraded, checkpointer, name):
+    graph, thread_id = ALL[name].graph, f"stopped {name}"
+    await lapse(checkpointer, thread_id)
+    effects = upgraded.world.effects_of(thread_id)
+    await checkpointer.stop(thread_id)
+    assert refuses_every_call(upgraded, graph.name, thread_id)
+    assert (await recover(graph, **upgraded.today(checkpointer).options(thread_id))).status == "cancelled"
+    assert upgraded.world.effects_of(thread_id) == effects
 
 
 @pytest.mark.parametrize("name", ["paused", "answered and queued", "killed between steps", "sleeping", "subgraph"])

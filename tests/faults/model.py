@@ -112,6 +112,26 @@ class Model:
         if self.status != "done":
             self.status, self.now = "cancelled", Point(self.now.log, END, Work())
 
+    def stop(self):
+        """With the run that winds the thread down."""
+        if self.status is None:
+            raise ThreadStateError
+        if self.status in ("done", "cancelled"):
+            return self.status
+        work, nodes = self.now.work, PROGRAM[self.now.stage]
+        ends = [work.results.get(node) or self._stopped_task(node, nodes[node]) for node in nodes]
+        self.now = Point(self.now.log + [line for lines in ends for line in lines], END, Work())
+        self._checkpoint()
+        self.status = "cancelled"
+        return self.status
+
+    def _stopped_task(self, node, actions):
+        """It writes nothing, unless all that it has left to do is an undo."""
+        work = self.now.work
+        waits = (PAUSE, SLEEP, RACE)
+        is_through = all(work.waits.get(node) if action in waits else action in work.steps for action in actions)
+        return self._task(node, actions, None) if is_through else []
+
     def prune(self, keep):
         dropped = len(self.history[:-keep])
         self.history = self.history[-keep:]

@@ -1,4 +1,4 @@
-"""Random calls, failures, crashes, forks, cancellations and prunes, made on the model and on all three backends."""
+"""Random calls, failures, crashes, forks, stops, cancellations and prunes, on the model and on all three backends."""
 
 import asyncio
 import uuid
@@ -121,6 +121,10 @@ class Real:
     async def cancel(self):
         await self.backend.cancel(self.thread_id)
 
+    async def stop(self):
+        await self.backend.stop(self.thread_id)
+        return await self.recover(None, None)
+
     async def prune(self, keep):
         return await self.backend.prune(self.thread_id, keep)
 
@@ -209,7 +213,7 @@ calls = st.one_of(
     st.tuples(st.just("run"), forks, troubles, texts, st.sampled_from(["never", "failed", "always"]), submits),
     st.tuples(st.just("answer"), forks, troubles, texts, answered, submits),
     st.tuples(st.just("recover"), forks, troubles),
-    st.tuples(st.just("cancel")) | st.tuples(st.just("prune"), st.integers(1, 5)),
+    st.tuples(st.sampled_from(["cancel", "stop"])) | st.tuples(st.just("prune"), st.integers(1, 5)),
 )
 # Between two random calls the thread may move on, or few would get past its first pause.
 scripts = st.lists(st.tuples(calls, st.booleans()), min_size=6, max_size=14)

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from ilmek import LimitError, get_thread, history, recover, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
-from tests.formats.threads import ORDERS, PAYOUTS, TALKS, World
+from tests.formats.threads import ORDERS, PAYOUTS, TALKS, TRIPS, World
 from tests.people.payments import FOUR_EYES, ONE, TWO
 from tests.streams.support import assert_ordered, take
 from tests.support.processes import ROOT
@@ -96,3 +96,14 @@ async def test_stored_events_are_read_and_their_stream_goes_on(revision, databas
         *(("çay\0", False), ("çay\0", True))
     ]
     assert old[-2].pending[0].payload == "More?"
+
+
+@pytest.mark.parametrize("revision", REVISIONS[1:])
+async def test_a_stored_stop_is_wound_down_with_its_text(revision, database_url):
+    tables = json.loads(Path(__file__).with_name(f"{revision}.json").read_text())["tables"]
+    assert {row["kind"] for row in tables["ilmek_journal"]} >= {"stop", "stopped", "finishing"}
+    restore(database_url, revision, tables)
+    world = World(is_up=True)
+    async with SQLCheckpointer(database_url) as checkpointer:
+        result = await recover(TRIPS, thread_id="stopped", checkpointer=checkpointer, deps=world)
+    assert (result.status, result.state.log, world.effects) == ("cancelled", ["Booking y"], ["refund"])

@@ -16,7 +16,7 @@ from typing import Annotated
 
 from pydantic import BaseModel
 
-from ilmek import START, Append, Command, Merge, Retry, Send, graph, idempotency_key, resume, resume_keyed, run
+from ilmek import START, Append, Command, Merge, Retry, Send, Stopped, graph, idempotency_key, resume, resume_keyed, run
 from ilmek.storage import StoredEvents
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
@@ -39,6 +39,7 @@ class World:
     is_up: bool
     effects: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
+    stop: object = None
 
     async def do(self, name: str) -> str:
         self.effects.append(name)
@@ -160,6 +161,36 @@ async def write_events(checkpointer):
     await resume(TALKS, True, **on).submit()
 
 
+async def trip(state, ctx):
+    """It is stopped while a step is in flight, and its undo fails."""
+    world = ctx.deps
+
+    async def book() -> None:
+        await world.stop(ctx.thread_id)
+        await asyncio.sleep(0.05)
+
+    async def talk() -> None:
+        ctx.emit_token("Booking y")
+        await asyncio.sleep(600)
+
+    try:
+        async with ctx.saga() as saga:
+            saga.undo("refund", world.refund)
+            await asyncio.gather(ctx.step("talk", talk, stoppable=True), ctx.step("book", book))
+    except Stopped as stop:
+        return {"log": [stop.text]}
+
+
+TRIPS = graph("trips", Order).node("trip", trip).edge(START, "trip").compile()
+
+
+async def write_stopped(checkpointer):
+    world = World(is_up=False, stop=checkpointer.stop)
+    with contextlib.suppress(ConnectionError):
+        await run(TRIPS, thread_id="stopped", checkpointer=checkpointer, deps=world)
+    await checkpointer.stop("stopped")
+
+
 async def write(path):
     world = World(is_up=False)
     async with SQLCheckpointer(f"sqlite:///{path}") as checkpointer:
@@ -173,6 +204,7 @@ async def write(path):
         with contextlib.suppress(ConnectionError):
             await run(ORDERS, {"plan": "pay"}, thread_id="failed", **options)
         await write_payout(checkpointer)
+        await write_stopped(checkpointer)
         [pause] = await checkpointer.pending()
         await write_approval(checkpointer)
         await write_events(checkpointer)

@@ -15,7 +15,7 @@ from tests.support.graphs import until
 
 
 class Pass(SQLCheckpointer):
-    """Its points are each commit, and each time that `in_flight` is called. It is killed `life` commits after `point`."""
+    """Each commit and each call of `in_flight` is a point. It is killed `life` commits after `point`."""
 
     def __init__(self, url, thread_id, point, life):
         super().__init__(url)

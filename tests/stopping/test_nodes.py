@@ -15,11 +15,15 @@ from ilmek import (
     Stopped,
     StorageError,
     ThreadStateError,
+    Worker,
     get_thread,
     graph,
     recover,
+    resume,
     resume_keyed,
     run,
+    set_step,
+    wait_thread,
 )
 from tests.flow.helpers import events_of
 from tests.replay.support import Shop, kinds_in
@@ -365,6 +369,54 @@ async def test_a_stop_does_not_outlive_the_work_that_it_was_for(on, checkpointer
     if drop == "cancel":
         await checkpointer.cancel("t")
     assert (await run(g, {}, discard="always", **on)).status == "interrupted"
+
+
+async def test_a_fork_from_before_the_stop_asks_again(on, checkpointer):
+    async def node(state, ctx):
+        return {"log": [await ctx.interrupt("sure?")]}
+
+    g = one_node(node)
+    paused = await run(g, **on)
+    for wind_down in (False, True):
+        await checkpointer.stop("t")
+        assert not wind_down or (await recover(g, **on)).status == "cancelled"
+        forked = await resume(g, "yes", checkpoint_id=paused.checkpoint_id, **on)
+        assert (forked.status, forked.state.log) == ("done", ["yes"])
+        paused = await run(g, {}, checkpoint_id=paused.checkpoint_id, discard="always", **on)
+
+
+async def test_an_undo_that_keeps_failing_can_be_set_by_hand(build, on, checkpointer):
+    shop = Shop(broken=["refund"])
+
+    async def node(state, ctx):
+        async with ctx.saga() as saga:
+            saga.undo("release", shop.do, "release")
+            saga.undo("refund", shop.do, "refund")
+            await ctx.interrupt("sure?")
+
+    g = build(node)
+    await run(g, **on)
+    await checkpointer.stop("t")
+    with pytest.raises(ConnectionError):
+        await recover(g, **on)
+    await set_step(g, "refund#0", None, **on)
+    assert ((await recover(g, **on)).status, shop.done) == ("cancelled", ["release"])
+
+
+async def test_a_worker_winds_it_down_and_its_pause_leaves_every_inbox(on, checkpointer):
+    async def node(state, ctx):
+        await ctx.interrupt("sure?", assignees=["approver-1"])
+
+    g = one_node(node)
+    await run(g, labels={"tenant": "acme"}, **on)
+    await checkpointer.stop("t")
+    assert await checkpointer.pending(actor="approver-1") == await checkpointer.pending(labels={"tenant": "acme"}) == []
+    serving = asyncio.create_task(Worker(g, checkpointer).serve())
+    try:
+        assert (await wait_thread(g, **on)).status == "cancelled"
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
 
 
 async def test_a_stream_shows_no_error(on, checkpointer):

@@ -1,5 +1,6 @@
 """OpenAI Agents, made durable as they are. Needs the extra `openai-agents`."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ilmek import Append, ArgumentError, Context
@@ -26,9 +27,17 @@ Messages = Annotated[list[_Item], Append]
 
 
 async def run_agent(
-    ctx: Context[Any], agent: Agent[Any], prompt: str | list[TResponseInputItem], **kwargs: Any
+    ctx: Context[Any],
+    agent: Agent[Any],
+    prompt: str | list[TResponseInputItem],
+    *,
+    assignees: Iterable[str] | None = None,
+    **kwargs: Any,
 ) -> RunResult:
-    """`Runner.run(agent, prompt, **kwargs)`, with model requests and tool calls as steps, and approvals as pauses."""
+    """`Runner.run(agent, prompt, **kwargs)`, with model requests and tool calls as steps, and approvals as pauses.
+
+    Only `assignees` may answer those. After a stop, the result has the history so far.
+    """
     if not isinstance(agent, Agent):
         raise ArgumentError(
             f"run_agent of ilmek.agents.openai takes an agents.Agent, not a {type(agent).__module__}."
@@ -40,4 +49,4 @@ async def run_agent(
             "a RunState is not needed, since approvals are pauses"
         )
     last = prompt if isinstance(prompt, str) else prompt[-1].get("content") if prompt else ""
-    return await AgentRun(Recording(ctx, last if isinstance(last, str) else "")).run(agent, prompt, kwargs)
+    return await AgentRun(Recording(ctx, last if isinstance(last, str) else "", assignees)).run(agent, prompt, kwargs)

@@ -3,6 +3,7 @@
 from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.commits import required
 from ilmek.storage.details import DetailedRows
+from ilmek.storage.journal import kinds
 from ilmek.storage.status import Work
 from ilmek.storage.stopping.marks import with_stop
 
@@ -15,5 +16,7 @@ def stage_stop(draft: Draft) -> Work | None:
     draft.row = with_stop(draft.row, draft.status, draft.head.checkpoint.scope)
     if draft.status == "queued":  # it may have been put off
         draft.row = draft.row._replace(due_at=min(draft.now(), draft.row.due_at or draft.now()))
+    if draft.status != "running":
+        draft.record("", "", kinds.STOP)
     draft.journal.close_waits()
     return None if draft.status in ("running", "stalled") else Work.HANDED_OFF

@@ -11,7 +11,7 @@ from ilmek.state import Delta, Values
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.journal import kinds
-from ilmek.storage.journal.entries import Details, Entry
+from ilmek.storage.journal.entries import REVISION_SHIFT, Details, Entry
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
 from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow
@@ -21,10 +21,6 @@ from ilmek.storage.stopping.marks import without_stop
 if TYPE_CHECKING:
     from ilmek.runtime.thread.mail.arrivals import Mail
     from ilmek.runtime.thread.publishing.publisher import Publisher
-
-# The high bits of an entry's `seq` are the revision under which its writer took the thread. So an answer stored
-# during a live run cannot collide with that run's entries, and order needs no clock.
-_REVISION_SHIFT = 32
 
 
 class Fork(NamedTuple):
@@ -53,7 +49,7 @@ class Draft:
         self.changes_inbox = False  # what is staged needs a transition, since an append cannot reach the inbox
         self.news: dict[Address, int] = {}  # the `seq` of each answer or timer that came during this run
         self.fork: Fork | None = None
-        self._last_seq = (row.revision + 1) << _REVISION_SHIFT
+        self._last_seq = (row.revision + 1) << REVISION_SHIFT
         self._clock_offset = now - time.monotonic_ns() // 1000
 
     @classmethod

@@ -17,6 +17,9 @@ from ilmek.storage.rows import CheckpointRow, EntryRow
 Rank = tuple[int, int]
 """Orders outcomes: the `seq` at which an operation finished, then for timers that share one, when each was due."""
 
+# The high bits of an entry's `seq` are the revision under which its writer took the thread. So an answer stored
+# during a live run cannot collide with that run's entries, and order needs no clock.
+REVISION_SHIFT = 32
 LAST = sys.maxsize
 _WAIT_KINDS = kinds.PAUSE_KINDS | kinds.TIMER_KINDS
 

@@ -10,7 +10,6 @@ from ilmek.storage.journal.paths import Address, owner_key
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.rows import EntryRow
 
-_ASIDES = frozenset({kinds.EXEMPT, kinds.HEARD, kinds.REPORT, kinds.SIGNED})
 _TOO_LATE = frozenset({kinds.WITHDRAWN, kinds.TIMEOUT, kinds.STOPPED})
 
 
@@ -43,7 +42,7 @@ class Journal:
         _, seq, task, key, kind, value, _, details = entry
         if seq > self.last:
             self.last = seq
-        if kind in _ASIDES:
+        if kind in kinds.ASIDE_KINDS:
             if kind == kinds.EXEMPT:
                 self.exempt[task, key] = details
             elif kind == kinds.REPORT:

@@ -36,6 +36,7 @@ EXEMPT: Final = "exempt"  # strict mode does not require a replay to ask for the
 HEARD: Final = "heard"  # a live run gave the key's answer, or the signals that it held, to its node
 REPORT: Final = "report"  # why the run failed, under the task and key to blame
 SIGNED: Final = "signed"  # who made a call that is no answer, under no task and the call's name
+STOP: Final = "stop"  # under no task; code that knows no stops must refuse the thread, and not carry on with it
 
 RESULT_KINDS: Final = frozenset({STEP, UNTYPED})
 COMPLETED_KINDS: Final = RESULT_KINDS | {CALL}
@@ -51,4 +52,5 @@ OPEN_KINDS: Final = frozenset({PAUSE, TIMER, RECEIVING})  # their value is a `Wa
 ENDING_KINDS: Final = frozenset({ANSWER, TIMEOUT, SLEPT, SIGNAL})  # what came for a wait from outside
 SAGA_KINDS: Final = frozenset({UNDOING})
 KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | MAIL_KINDS | SAGA_KINDS | {STOPPED}
-KINDS: Final = KEYED_KINDS | {RESULT, HALTED, WOKE, FINISHING, CHECKPOINT, FORGOTTEN, EXEMPT, HEARD, REPORT, SIGNED}
+ASIDE_KINDS: Final = frozenset({EXEMPT, HEARD, REPORT, SIGNED, STOP})
+KINDS: Final = KEYED_KINDS | ASIDE_KINDS | {RESULT, HALTED, WOKE, FINISHING, CHECKPOINT, FORGOTTEN}
