@@ -19,7 +19,7 @@ from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of
 from ilmek.storage.local import Local
 from ilmek.storage.mail import signals
 from ilmek.storage.mail.inputs import dropping_inputs, prune_inputs
-from ilmek.storage.people.actors import Actor
+from ilmek.storage.people.actors import Actor, checked_actor
 from ilmek.storage.people.filters import Page, read_pauses, read_threads
 from ilmek.storage.people.records import find_pause
 from ilmek.storage.people.tags import untag_pauses
@@ -28,6 +28,7 @@ from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.shown.events import Event
 from ilmek.storage.status import FINISHED, STATUSES, Facts, Status, Work, standing
 from ilmek.storage.stopping.asking import ask_to_stop
+from ilmek.storage.stopping.entries import entries_of_call
 from ilmek.storage.stopping.marks import without_stop
 from ilmek.storage.streams.endings import commit_cutting_off
 from ilmek.storage.streams.retention import drop_old_events
@@ -158,12 +159,12 @@ class Checkpointer(Port):
         """How many threads each graph has in each status, with the longest wait; by graph and then status."""
         return await count_threads(self)
 
-    async def stop(self, thread_id: str | UUID) -> None:
+    async def stop(self, thread_id: str | UUID, *, by: str | Actor | None = None) -> None:
         """Ask a thread to wind down: its tasks get `Stopped`, and it ends as `cancelled`. This does not wait for that.
 
         A waiting or failed thread becomes `queued`, for `recover` or a worker. A finished one is left as it is.
         """
-        await ask_to_stop(self, self._local, checked_id(thread_id))
+        await ask_to_stop(self, self._local, checked_id(thread_id), checked_actor(by))
 
     def subscribe(
         self, thread_id: str | UUID, *types: str, after: int = 0
@@ -183,12 +184,12 @@ class Checkpointer(Port):
         """
         return await signals.deliver(self, self._local.hints, thread_id, name, value, request_id)
 
-    async def cancel(self, thread_id: str | UUID) -> None:
+    async def cancel(self, thread_id: str | UUID, *, by: str | Actor | None = None) -> None:
         """Cut the thread's run off, wherever it is, and drop its unfinished superstep and its waiting inputs.
 
         A finished one stays `done`.
         """
-        thread_id = checked_id(thread_id)
+        thread_id, actor = checked_id(thread_id), checked_actor(by)
         while True:
             now, row, checkpoints, entries, _ = await read_state(self, thread_id)
             if row is None:
@@ -204,9 +205,9 @@ class Checkpointer(Port):
                 without_stop(row), status=status, due_at=due_at, lease=None, error=None, crashes=0, updated_at=now
             )
             closed = list(journal.listed)
-            if await commit_cutting_off(
-                self, Transition(cancelled, closed=closed), now, untag_pauses(self, row, closed) + inputs
-            ):
+            signed = entries_of_call("cancel", cancelled, checkpoints[-1].scope, actor) if actor else []
+            transition = Transition(cancelled, entries=signed, closed=closed)
+            if await commit_cutting_off(self, transition, now, untag_pauses(self, row, closed) + inputs):
                 warn_of_dropped_work(journal, thread_id, "cancel")
                 self._tell_holder(row, "was cancelled")
                 return

@@ -130,10 +130,13 @@ def test_cancel_drops_the_pauses_and_says_when_there_was_nothing_to_cancel(cli, 
 def test_stop_says_what_is_left_to_do(cli, database):
     database.start(shop.approval, "waiting")
     database.start(shop.instant, "finished")
-    assert "is queued until a worker or `ilmek recover` continues it" in cli("stop", "waiting").stdout
+    assert (
+        "is queued until a worker or `ilmek recover` continues it"
+        in cli("stop", "waiting", "--by", "operator-1").stdout
+    )
     assert (cli.json("pending"), cli.json("stop", "waiting")) == ([], {"thread_id": "waiting", "status": "queued"})
     assert cli.json("recover", *APP, "waiting")["status"] == "cancelled"
-    assert "stopped" in cli("show", "waiting").stdout
+    assert all(word in cli("show", "waiting").stdout for word in ("stopped", "operator-1"))
     assert cli("stop", "finished").stdout == 'Thread "finished" was already done.\n'
     assert '"nobody"' in cli.error("stop", "nobody")
 

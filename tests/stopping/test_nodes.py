@@ -8,6 +8,7 @@ import pytest
 from ilmek import (
     END,
     START,
+    Actor,
     ArgumentError,
     ResumeError,
     Retry,
@@ -417,6 +418,24 @@ async def test_a_worker_winds_it_down_and_its_pause_leaves_every_inbox(on, check
     finally:
         serving.cancel()
         await asyncio.wait([serving])
+
+
+@pytest.mark.parametrize("call", ["stop", "cancel"])
+@pytest.mark.parametrize("is_running", [False, True])
+async def test_the_journal_says_who_did_it(on, checkpointer, call, is_running):
+    gate = Gate()
+
+    async def node(state, ctx):
+        await (ctx.step("talk", gate.wait, stoppable=True) if is_running else ctx.interrupt("sure?"))
+
+    g = one_node(node)
+    running = await gate.hold(run(g, **on)) if is_running else await run(g, **on)
+    with pytest.raises(ArgumentError):
+        await getattr(checkpointer, call)("t", by=5)
+    await getattr(checkpointer, call)("t", by=Actor("operator-1"))
+    await asyncio.gather(running if is_running else recover(g, **on), return_exceptions=call == "cancel")
+    assert (await checkpointer.describe("t")).status == "cancelled"
+    assert [(entry.kind, entry.by) for entry in await checkpointer.journal("t") if entry.by] == [(call, "operator-1")]
 
 
 async def test_a_stream_shows_no_error(on, checkpointer):

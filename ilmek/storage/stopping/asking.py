@@ -7,20 +7,20 @@ from ilmek.storage.commits import commit, next_revision, read_state, required
 from ilmek.storage.damage import check_status, reading
 from ilmek.storage.deltas import with_tasks
 from ilmek.storage.details import DetailedRows
-from ilmek.storage.journal import kinds
-from ilmek.storage.journal.entries import REVISION_SHIFT
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.local import Local
+from ilmek.storage.people.actors import Actor
 from ilmek.storage.people.tags import untag_pauses
-from ilmek.storage.rows import EntryRow, ThreadRow, Transition
+from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.status import FINISHED, Facts, Work, standing, status_of
+from ilmek.storage.stopping.entries import entries_of_call
 from ilmek.storage.stopping.marks import is_stopped, with_stop
 
 if TYPE_CHECKING:
     from ilmek.storage.checkpointer import Checkpointer
 
 
-async def ask_to_stop(store: "Checkpointer", local: Local, thread_id: str) -> None:
+async def ask_to_stop(store: "Checkpointer", local: Local, thread_id: str, by: Actor | None) -> None:
     required(store, DetailedRows, "stop")
     while True:
         now, row, checkpoints, entries, _ = await read_state(store, thread_id)
@@ -38,9 +38,8 @@ async def ask_to_stop(store: "Checkpointer", local: Local, thread_id: str) -> No
         if row.status != "running":  # else its holder winds it down, or whoever takes over
             status, due_at = standing(Facts(Work.HANDED_OFF, now, min(now, row.due_at or now)))
             stopped = stopped._replace(status=status, due_at=due_at, error=None, crashes=0)
-        marks = [EntryRow(head.scope, (stopped.revision << REVISION_SHIFT) + 1, "", "", kinds.STOP, "null", now)]
-        transition = Transition(stopped, entries=() if status_of(row, now) == "running" else marks, closed=pauses)
-        if await commit(store, transition, untag_pauses(store, row, pauses)):
+        added = entries_of_call("stop", stopped, head.scope, by, marks=status_of(row, now) != "running")
+        if await commit(store, Transition(stopped, entries=added, closed=pauses), untag_pauses(store, row, pauses)):
             return tell_holder(local, stopped)
 
 

@@ -94,14 +94,15 @@ async def report(invocation: Invocation, thread_id: str, run: Awaitable[ilmek.Re
 
 @command()
 @click.argument("thread_id", metavar="THREAD")
-async def stop(invocation: Invocation, thread_id: str) -> None:
+@by_option
+async def stop(invocation: Invocation, thread_id: str, by: str | None) -> None:
     """Ask a thread to wind down.
 
     Its steps in flight finish, its sagas undo, and it ends as cancelled. If no run holds it, a worker does that.
     """
     async with invocation.checkpointer() as checkpointer:
         before = await existing_thread(checkpointer, thread_id)
-        await checkpointer.stop(thread_id)
+        await checkpointer.stop(thread_id, by=by)
         status = (await existing_thread(checkpointer, thread_id)).status
     if status in FINISHED:
         outcome = f"{'was already' if before.status in FINISHED else 'is'} {status}"
@@ -114,11 +115,12 @@ async def stop(invocation: Invocation, thread_id: str) -> None:
 
 @command()
 @click.argument("thread_id", metavar="THREAD")
-async def cancel(invocation: Invocation, thread_id: str) -> None:
+@by_option
+async def cancel(invocation: Invocation, thread_id: str, by: str | None) -> None:
     """Cut a thread off, and drop its pauses and timers."""
     async with invocation.checkpointer() as checkpointer:
         before = await existing_thread(checkpointer, thread_id)
-        await checkpointer.cancel(thread_id)
+        await checkpointer.cancel(thread_id, by=by)
         status = (await existing_thread(checkpointer, thread_id)).status
     verb = "was already" if before.status in FINISHED else "is"
     invocation.output.result(f'Thread "{thread_id}" {verb} {status}.', thread_id=thread_id, status=status)
