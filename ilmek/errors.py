@@ -75,6 +75,8 @@ class InvalidAnswerError(ResumeError):
     """An answer does not fit the pause's `answer_type`. The pause stays open."""
 
     reason = "invalid"
+    misfits: tuple[tuple[tuple[str | int, ...], str], ...] = ()
+    """For a form: places in the answer, each with why it does not fit the `answer_schema`. At most 20."""
 
 
 class ThreadStateError(IlmekError):

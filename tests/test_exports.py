@@ -15,11 +15,12 @@ import ilmek.agents.pydantic_ai
 import ilmek.events
 import ilmek.storage
 import ilmek.testing
+import ilmek.web
 import ilmek_sql
 import ilmek_sql.procrastinate
 
 MODULES = [ilmek, ilmek.events, ilmek.storage, ilmek.testing, ilmek_sql, ilmek_sql.procrastinate]
-MODULES += [ilmek.agents.openai, ilmek.agents.pydantic_ai]
+MODULES += [ilmek.agents.openai, ilmek.agents.pydantic_ai, ilmek.web]
 PINNED = Path(__file__).with_name("exports.txt")
 
 

@@ -79,6 +79,27 @@ class Graph(Generic[S]):
     _spec: GraphSpec | None = None  # its own copy of the document that it was made from
     publish: bool = False
 
+    @property
+    def state_model(self) -> type[S]:
+        """The model that it was built with."""
+        return self._schema.model
+
+    @property
+    def nodes(self) -> list[str]:
+        """Their names, in the order of declaration."""
+        return list(self._nodes)
+
+    @property
+    def edges(self) -> list[tuple[str, str | None, bool]]:
+        """Source, target, and whether a guard or a router decides. A router without `targets` has the target `None`."""
+        edges: list[tuple[str, str | None, bool]] = []
+        for way in (way for exits in self._exits.values() for way in exits):
+            if isinstance(way, Edge):
+                edges.append((way.source, way.target, way.when is not None))
+            else:
+                edges += [(way.source, target, True) for target in way.targets or [None]]
+        return list(dict.fromkeys(edges))
+
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}, version {self.version}, {len(self._nodes)} nodes>"
 

@@ -82,6 +82,7 @@ class JournalEntry(_Listing):
     payload: Any = None
     at: datetime
     by: str | None = None
+    token: str | None = None  # of the pause that this entry closed
 
 
 def to_datetime(microseconds: int) -> datetime:
@@ -152,4 +153,5 @@ def entries_of(rows: Sequence[EntryRow]) -> Iterator[JournalEntry]:
                     payload=wait.payload if wait else None,
                     at=to_datetime(row.at),
                     by=row.details.get("by"),
+                    token=(wait.token or None) if wait else None,
                 )

@@ -1,7 +1,19 @@
 """The `ilmek` command. It is built on the public API and `ilmek.runtime.diagnosis`, and nothing else imports it."""
 
 from ilmek_sql.cli.command import Program, shared_options
-from ilmek_sql.cli.commands import checks, deploys, details, events, listings, mail, maintenance, recovery, runs, steps
+from ilmek_sql.cli.commands import (
+    checks,
+    deploys,
+    details,
+    events,
+    listings,
+    mail,
+    maintenance,
+    recovery,
+    runs,
+    serving,
+    steps,
+)
 
 __all__ = ["main"]
 
@@ -23,6 +35,7 @@ main = Program(
         runs.stop,
         runs.cancel,
         runs.worker,
+        serving.serve,
         deploys.db,
         checks.check,
         deploys.draw,

@@ -21,8 +21,9 @@ class Application:
     def __init__(self, app: str, deps: str | None) -> None:
         self._app = app
         self._deps = deps
-        self.graphs = _graphs_in(_find("--app", app), app)
-        self._deps_source = None if deps is None else _find("--deps", deps)
+        self.members = _members_of(find("--app", app))
+        self.graphs = _graphs_in(self.members, app)
+        self._deps_source = None if deps is None else find("--deps", deps)
 
     @property
     def has_deps(self) -> bool:
@@ -61,11 +62,11 @@ async def _opened(made: Any, stack: AsyncExitStack) -> Any:
     return await made if inspect.isawaitable(made) else made
 
 
-def _find(option: str, reference: str) -> Any:
+def find(option: str, reference: str) -> Any:
     name, _, attribute = reference.partition(":")
     name = os.path.normpath(name).removesuffix(".py").replace(os.sep, ".")  # a file's path works too
     if not attribute or not all(name.split(".")):
-        example = "shop.workflows:graphs" if option == "--app" else "shop.workflows:deps"
+        example = f"shop.workflows:{'graphs' if option == '--app' else option.removeprefix('--')}"
         raise Failure(f'{option} takes module:attribute, such as {example}, not "{reference}"')
     module = _import(option, name)
     try:
@@ -87,11 +88,17 @@ def _import(option: str, name: str) -> ModuleType:
         raise Failure(f'{option}: importing "{name}" failed with {summary_of(error)}') from error
 
 
-def _graphs_in(found: object, reference: str) -> dict[str, Graph[Any]]:
+def _members_of(found: object) -> list[Any]:
     if isinstance(found, Mapping):
-        found = list(found.values())
+        return list(found.values())
+    return list(found) if isinstance(found, list | tuple | set) else [found]
+
+
+def _graphs_in(members: list[Any], reference: str) -> dict[str, Graph[Any]]:
     graphs: dict[str, Graph[Any]] = {}
-    for member in found if isinstance(found, list | tuple | set) else [found]:
+    for member in members:
+        if isinstance(getattr(member, "graph", None), Graph):  # a `Public`, whose class needs the extra "web"
+            member = member.graph
         if isinstance(member, GraphBuilder):
             raise Failure(f"--app {reference} gives a graph that is still being built; end it with .compile()")
         if not isinstance(member, Graph):

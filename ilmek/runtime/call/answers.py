@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema, from_json, to_json
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
 _LONGEST_FOR_BACKTRACKING = 200  # characters
+_MOST_MISFITS = 20
 
 
 def checked_answer(pause: Wait, answer: object, by: Actor | None) -> str:
@@ -25,9 +27,11 @@ def checked_answer(pause: Wait, answer: object, by: Actor | None) -> str:
         raise ResumeError(f'the answer to "{pause.id}" is forbidden: {why}. No answer was stored', reason="forbidden")
     text = encode_answer(answer, pause.answer_schema is not None, f'the answer to "{pause.id}"')
     if pause.answer_schema is not None and (misfit := misfit_of(pause.answer_schema, text)):
-        raise InvalidAnswerError(
+        error = InvalidAnswerError(
             f'the answer to "{pause.id}" does not fit its answer_schema {misfit}. The pause is still open'
         )
+        error.misfits = _misfits(pause.answer_schema, text)
+        raise error
     return text
 
 
@@ -59,10 +63,18 @@ def misfit_of(schema: dict[str, Any], text: str) -> str | None:
     # Most answers fit. Only one that does not is worth ranking the reasons for.
     validator, instance = _validator(to_json(schema)), from_json(text)
     misfit = None if validator.is_valid(instance) else best_match(validator.iter_errors(instance))
-    if misfit is None:
-        return None
-    reason = misfit.message if len(misfit.message) <= 300 else f"{misfit.message[:100]} … {misfit.message[-200:]}"
-    return f"at {misfit.json_path}: {reason}"
+    return None if misfit is None else f"at {misfit.json_path}: {_shortened(misfit.message)}"
+
+
+def _misfits(schema: dict[str, Any], text: str) -> tuple[tuple[tuple[str | int, ...], str], ...]:
+    from jsonschema.exceptions import best_match
+
+    found = islice(_validator(to_json(schema)).iter_errors(from_json(text)), _MOST_MISFITS)
+    return tuple((tuple(best.absolute_path), _shortened(best.message)) for best in (best_match([one]) for one in found))
+
+
+def _shortened(reason: str) -> str:
+    return reason if len(reason) <= 300 else f"{reason[:100]} … {reason[-200:]}"
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,22 @@
+"""What the routes that write have in common."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+REPEATABLE: dict[str, Any] = {
+    "parameters": [
+        {
+            "name": "Idempotency-Key",
+            "in": "header",
+            "schema": {"type": "string"},
+            "description": "A request that this actor repeats with the same key adds nothing.",
+        }
+    ]
+}
+
+
+class Strict(BaseModel):
+    """A misspelt member is refused, since ignoring `threadId` would start a second thread."""
+
+    model_config = ConfigDict(extra="forbid")

@@ -1,0 +1,75 @@
+"""A graph's input as JSON Schema, and where an input does not fit it."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from ilmek.web.problems import Misfit
+
+# Pydantic's messages for these quote the exception that a validator raised.
+_FROM_EXCEPTIONS = ("value_error", "assertion_error")
+
+
+class _Lenient(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
+
+    def handle_invalid_for_json_schema(self, schema: object, error_info: str) -> JsonSchemaValue:
+        return {}
+
+
+def input_schema(state: type[BaseModel], fields: Collection[str] | None) -> dict[str, Any]:
+    """Given `fields`, it tells nothing of the others, nor of the types that only they use."""
+    whole = state.model_json_schema(by_alias=False, schema_generator=_Lenient)
+    definitions = whole.get("$defs", {})
+    if "$ref" in whole:  # a state that contains its own type
+        whole = {**definitions[_name(whole["$ref"])], "$defs": definitions}
+    if fields is None:
+        return whole
+    properties = {name: schema for name, schema in whole.get("properties", {}).items() if name in fields}
+    used: dict[str, Any] = {}
+    wanted = list(_references(properties))
+    while wanted:
+        if (name := wanted.pop()) in definitions and name not in used:
+            used[name] = definitions[name]
+            wanted += _references(used[name])
+    required = [name for name in whole.get("required", ()) if name in fields]
+    schema = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+    return schema | ({"$defs": used} if used else {})
+
+
+def _references(schema: object) -> Iterator[str]:
+    if isinstance(schema, dict):
+        if isinstance(schema.get("$ref"), str):
+            yield _name(schema["$ref"])
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _references(part)
+
+
+def _name(reference: str) -> str:
+    return reference.rpartition("/")[2]
+
+
+def input_misfits(
+    state: type[BaseModel], input: object, fields: Collection[str] | None, is_first: bool
+) -> list[Misfit]:
+    """For an input that the library refused, whose error names only the first place and is not for everyone."""
+    try:
+        state.model_validate(input, by_alias=False, by_name=True)
+    except ValidationError as error:
+        return [
+            Misfit(
+                path=list(each["loc"]),
+                message="is not accepted" if fields is not None and each["type"] in _FROM_EXCEPTIONS else each["msg"],
+            )
+            for each in error.errors(include_url=False, include_input=False)
+            if each["loc"]
+            and (fields is None or each["loc"][0] in fields)
+            and (is_first or each["type"] != "missing" or len(each["loc"]) > 1)
+        ]
+    except Exception:  # a validator's own failure, which has no place
+        return []
+    return []
