@@ -1,11 +1,13 @@
 """Hints between checkpointers that share only a database. No wait here has a poll of its own."""
 
 import asyncio
+import gc
 import os
+import weakref
 
 import pytest
 
-from ilmek import run
+from ilmek import recover, run
 from ilmek.storage.checkpointer import local_of
 from ilmek.storage.hints import due_topic, thread_topic
 from ilmek_sql import SQLCheckpointer
@@ -49,6 +51,61 @@ async def test_a_release_wakes_a_watcher_on_another_loop(url, store):
 
     await asyncio.to_thread(asyncio.run, elsewhere())
     await heard
+
+
+async def watch_and_fork(url):
+    """The child watches too, on the checkpointer that it inherited, and closes it. The parent must still hear."""
+
+    async def in_child():
+        await hear_of(store, "queued")
+        await recover(counter, thread_id="t", checkpointer=store)
+        await store.aclose()
+
+    async with SQLCheckpointer(url) as store:
+        heard = asyncio.create_task(hear_of(store, "done"))
+        await asyncio.sleep(0.2)
+        if (pid := os.fork()) == 0:
+            try:
+                asyncio.run(in_child())
+            finally:
+                os._exit(0)
+        print("forked", flush=True)
+        await heard
+        os.waitpid(pid, 0)
+    print("heard", flush=True)
+
+
+async def test_both_sides_of_a_fork_go_on_hearing(url, store):
+    async with child(watch_and_fork, url) as process:
+        await process.expect("forked")
+        await asyncio.sleep(0.2)
+        await run(counter, {}, thread_id="t", checkpointer=store).submit()
+        await process.expect("heard")
+
+
+async def test_sqlite_hints_at_threads_that_became_due(sqlite_url):
+    async with SQLCheckpointer(sqlite_url) as store, SQLCheckpointer(sqlite_url) as other:
+        with local_of(store).hints.waiting(due_topic(counter.name)) as hint:
+            async with asyncio.timeout(60):
+                await hint.wait(None)  # a watch begins with one
+                await run(counter, {}, thread_id="t", checkpointer=other).submit()
+                await hint.wait(None)
+
+
+async def test_a_checkpointer_that_has_listened_is_freed_when_dropped(url):
+    store = SQLCheckpointer(url)
+    heard = asyncio.create_task(hear_of(store, "done"))
+    await asyncio.sleep(0.1)
+    await run(counter, {}, thread_id="t", checkpointer=store)
+    await heard
+    await store.aclose()
+    alive = weakref.ref(store)
+    gc.disable()
+    try:
+        del store, heard
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_submit_notifies_before_it_returns(postgres_url):
