@@ -201,8 +201,9 @@ class Courtesy:
 
     def is_due(self) -> bool:
         """At once if anything else is ready to run, and often enough for timers and sockets."""
-        task, now = asyncio.current_task(), time.monotonic()
-        if now < self._until and task and not task.cancelling() and last_scheduled(task.get_loop()) is None:
-            return False
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        if now < self._until and last_scheduled(loop) is None:
+            task = asyncio.current_task(loop)
+            return task is None or task.cancelling() > 0  # a task that has cancelled itself learns it when it waits
         self._until = now + _LONGEST_STRETCH
         return True

@@ -49,7 +49,9 @@ class _Thread:
 
     def add(self, entries: Sequence[EntryRow], checkpoints: Sequence[CheckpointRow]) -> None:
         for entry in entries:
-            self.journals.setdefault(entry.scope, {}).setdefault(entry.seq, entry)
+            if (journal := self.journals.get(entry.scope)) is None:
+                journal = self.journals[entry.scope] = {}
+            journal.setdefault(entry.seq, entry)
         for checkpoint in checkpoints:
             if not self.checkpoints or self.checkpoints[-1].seq < checkpoint.seq:
                 self.checkpoints.append(checkpoint)
@@ -203,9 +205,11 @@ class InMemoryCheckpointer(Checkpointer):
     async def write_append(
         self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None
     ) -> bool:
-        return await self._append(uid, lease, entries, checkpoint, ())
+        if (thread := self._by_uid.get(uid)) is None or thread.courtesy.is_due():
+            await asyncio.sleep(0)  # let other tasks run, as they would with a database
+        return self._append(uid, lease, entries, checkpoint, ())
 
-    async def _append(
+    def _append(
         self,
         uid: int,
         lease: str,
@@ -213,14 +217,13 @@ class InMemoryCheckpointer(Checkpointer):
         checkpoint: CheckpointRow | None,
         attachments: Sequence[Attachment],
     ) -> bool:
-        if (thread := self._by_uid.get(uid)) is None or thread.courtesy.is_due():
-            await asyncio.sleep(0)  # let other tasks run, as they would with a database
         with self._lock:
             thread = self._by_uid.get(uid)
             if thread is None or thread.row.lease != lease:
                 return False
             thread.add(entries, (checkpoint,) if checkpoint else ())
-            _apply(attachments)
+            if attachments:
+                _apply(attachments)
             return True
 
     async def write_renewal(self, uid: int, lease: str) -> bool:
@@ -297,7 +300,8 @@ class _Attachments(Attachments):
         checkpoint: CheckpointRow | None,
         attachments: Sequence[Attachment],
     ) -> bool:
-        return await self._backend._append(uid, lease, entries, checkpoint, attachments)
+        await asyncio.sleep(0)
+        return self._backend._append(uid, lease, entries, checkpoint, attachments)
 
 
 class _JournalTails(JournalTails):

@@ -7,6 +7,9 @@ backend's clock. No text holds NUL or a lone surrogate, and every integer fits i
 from collections.abc import Sequence
 from typing import NamedTuple
 
+new_row = tuple.__new__
+"""`new_row(EntryRow, fields)` is `EntryRow(*fields)` in half the time, for the rows that each step makes."""
+
 
 class ThreadRow(NamedTuple):
     """A thread's one mutable row."""

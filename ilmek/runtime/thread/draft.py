@@ -14,7 +14,7 @@ from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import REVISION_SHIFT, Details, Entry
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
-from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow
+from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow, new_row
 from ilmek.storage.status import Status, status_of
 from ilmek.storage.stopping.marks import without_stop
 
@@ -65,12 +65,14 @@ class Draft:
         return self._clock_offset + time.monotonic_ns() // 1000
 
     def next_seq(self) -> int:
-        self._last_seq = max(self._last_seq, self.journal.last) + 1
+        if self._last_seq < self.journal.last:
+            self._last_seq = self.journal.last
+        self._last_seq += 1
         return self._last_seq
 
     def record(self, task: str, key: str, kind: str, value: str = "null", details: Details | None = None) -> Entry:
-        entry = Entry(self.head.checkpoint.scope, self.next_seq(), task, key, kind, value, self.now(), details or {})
-        self.stage(entry)
+        fields = self.head.checkpoint.scope, self.next_seq(), task, key, kind, value, self.now(), details or {}
+        self.stage(entry := new_row(Entry, fields))
         return entry
 
     def stage(self, entry: Entry) -> None:

@@ -20,7 +20,7 @@ def plain_json(value: Any, unchecked: Unchecked) -> bytes | None:
         return None
     if cls is int:
         return b"%d" % value if -_LARGEST_INT < value < _LARGEST_INT else None
-    if not _is_small_and_plain(value, unchecked):
+    if not (len(value) <= _MOST_CHARACTERS if cls is str else _is_small_and_plain(value, unchecked)):
         return None
     try:
         text = to_json(value)

@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from ilmek.state import has_remarks
 from ilmek.storage.damage import WrittenByNewerCode
 from ilmek.storage.journal import kinds
-from ilmek.storage.rows import CheckpointRow, EntryRow
+from ilmek.storage.rows import CheckpointRow, EntryRow, new_row
 
 Rank = tuple[int, int]
 """Orders outcomes: the `seq` at which an operation finished, then for timers that share one, when each was due."""
@@ -69,7 +69,7 @@ class Entry(NamedTuple):
             first, value = value[:-1].split("\n", 1)
             stored = from_json(first[1:-1])
             details = {"call": stored} if type(stored) is str else cast(Details, {**stored})
-        return cls(row.scope, row.seq, row.task, row.key, kind, value, row.at, details)
+        return new_row(cls, (row.scope, row.seq, row.task, row.key, kind, value, row.at, details))
 
     def row(self) -> EntryRow:
         scope, seq, task, key, kind, value, at, details = self
@@ -78,7 +78,7 @@ class Entry(NamedTuple):
         # The first release would read the codec's remarks as data, so `+` makes it refuse the entry. A wait has none.
         elif details or (has_remarks(value) and kind not in _WAIT_KINDS):
             kind, value = f"{kind}+", f"[{to_json(details).decode()},\n{value}]"
-        return EntryRow(scope, seq, task, key, kind, value, at)
+        return new_row(EntryRow, (scope, seq, task, key, kind, value, at))
 
     @property
     def rank(self) -> Rank:

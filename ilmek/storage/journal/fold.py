@@ -50,8 +50,9 @@ class Journal:
             elif kind == kinds.HEARD:
                 self.held.pop((task, key), None)
             return
-        entries = self.tasks.setdefault(task, {})
-        if entries is self._borrowed.get(task):
+        if (entries := self.tasks.get(task)) is None:
+            entries = self.tasks[task] = {}
+        elif self._borrowed and entries is self._borrowed.get(task):
             entries = self.tasks[task] = entries.copy()
         if kind == kinds.FORGOTTEN:
             entries.pop(key, None)

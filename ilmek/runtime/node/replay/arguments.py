@@ -25,6 +25,7 @@ _WHOLE_ITEMS, _END_ITEMS = 64, 4
 _WHOLE_TEXT = 4096
 _MOST_PARTS = 1000
 _DEEPEST = 12
+_EMPTY = blake2b(digest_size=7)  # copying it is quicker than making one
 _AS_TEXT = (Decimal, UUID, PurePath, datetime.date, datetime.time, datetime.timedelta)
 
 
@@ -56,14 +57,15 @@ def digest_call(fn: Callable[..., Any], args: Sequence[object], name: str | None
     while isinstance(fn, functools.partial):
         args = (*fn.args, *args, *sorted(fn.keywords.items(), key=lambda item: item[0]))
         fn = fn.func
-    parts = [name.removeprefix("~")]
+    is_lambda = name[:1] == "~"
+    parts = [name[1:] if is_lambda else name]
     try:
         for argument in args:
             _describe(argument, parts, 0)
     except Exception:  # as when another thread changes a dict meanwhile; a digest must never fail its step
         del parts[1:]
-    digest = blake2b("\0".join(parts).encode("utf-8", "replace"), digest_size=7).hexdigest()
-    return "~" + digest if name[:1] == "~" else digest
+    (digest := _EMPTY.copy()).update("\0".join(parts).encode("utf-8", "replace"))
+    return "~" + digest.hexdigest() if is_lambda else digest.hexdigest()
 
 
 def _describe(value: Any, parts: list[str], depth: int) -> None:

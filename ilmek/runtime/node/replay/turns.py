@@ -25,9 +25,9 @@ GRACE = 5.0  # seconds by which a replay may be slower than the first pass to ti
 class Turn:
     rank: Rank
     number: int
+    at: int | None = field(compare=False)  # of a recorded outcome: when it first came, in microseconds
     future: "asyncio.Future[None] | None" = field(default=None, compare=False)  # set once the outcome is ready
     is_dropped: bool = field(default=False, compare=False)
-    at: int | None = field(default=None, compare=False)  # of a recorded outcome: when it first came, in microseconds
 
 
 class Turns:
@@ -71,7 +71,7 @@ class Turns:
     def take(self, rank: Rank, at: int | None = None) -> Turn:
         """Later outcomes wait for this one until it has been handed out or dropped."""
         self._taken += 1
-        heapq.heappush(self._queue, turn := Turn(rank, self._taken, at=at))
+        heapq.heappush(self._queue, turn := Turn(rank, self._taken, at))
         return turn
 
     def drop(self, turn: Turn) -> None:
