@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Errand = tuple[Callable[[sqlite3.Connection], Any], asyncio.Future[Any]]  # a job, and where its outcome goes
+_Reply = tuple[asyncio.Future[Any], object, Exception | None]
 
 
 def call(connection: Any, job: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
@@ -17,26 +19,37 @@ def call(connection: Any, job: Callable[[sqlite3.Connection], T]) -> "asyncio.Fu
     if not connection._running:
         raise ConnectionAbortedError("the connection was closed")
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    # With a future of its own, aiosqlite would log the rows, and its thread would die if the loop had closed.
-    connection._tx.put_nowait((None, partial(_run, job, connection._conn, future)))
+    call_all(connection, [(job, future)])
     return future
 
 
-def _run(job: Callable[[sqlite3.Connection], T], raw: sqlite3.Connection, future: "asyncio.Future[T]") -> None:
-    reply: tuple[Callable[[Any], None], object]
-    try:
-        reply = future.set_result, job(raw)
-    except Exception as error:
-        reply = future.set_exception, error
+def call_all(connection: Any, errands: list[Errand]) -> None:
+    """As `call`, for several jobs on an open connection. Their event loop is woken once, after the last."""
+    # With a future of its own, aiosqlite would log the rows, and its thread would die if the loop had closed.
+    connection._tx.put_nowait((None, partial(_run, errands, connection._conn)))
+
+
+def _run(errands: list[Errand], raw: sqlite3.Connection) -> None:
+    replies: list[_Reply] = []
+    for job, future in errands:
+        try:
+            replies.append((future, job(raw), None))
+        except Exception as error:
+            replies.append((future, None, error))
     try:  # noqa: SIM105
-        future.get_loop().call_soon_threadsafe(_settle, future, *reply)
+        future.get_loop().call_soon_threadsafe(_settle, replies)
     except RuntimeError:  # the loop has closed
         pass
 
 
-def _settle(future: "asyncio.Future[Any]", setter: Callable[[Any], None], outcome: object) -> None:
-    if not future.done():
-        setter(outcome)
+def _settle(replies: list[_Reply]) -> None:
+    for future, result, error in replies:
+        if future.done():
+            continue
+        if error is None:
+            future.set_result(result)
+        else:
+            future.set_exception(error)
 
 
 def stop(connection: Any) -> None:

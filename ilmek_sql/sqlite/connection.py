@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ilmek.aio import last_scheduled
 from ilmek_sql.connect import aiosqlite_internals, forks
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.write_lock import execute_when_free, set_busy_timeout, take_over
@@ -22,19 +23,38 @@ class Connection:
         self._opening = asyncio.Lock()
         self._guard = threading.Lock()  # another thread may fork at any moment
         self._link: Any = None  # aiosqlite's connection
+        self._errands: list[aiosqlite_internals.Errand] = []  # not yet handed over; empty while there is no link
         self._stopping: Any = None
         self._is_closed = False
         forks.close_before_fork(self)
 
     async def call(self, job: Callable[[sqlite3.Connection], T]) -> T:
-        """Run `job` in the connection's thread. Once handed over, it runs even if the caller is cancelled."""
+        """Run `job` in the connection's thread. Once the connection is open, it runs even if the caller is cancelled.
+
+        Switching threads takes longer than most jobs, so those of one turn of the event loop go and come back together.
+        """
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[T] = loop.create_future()
         while True:
             with self._guard:
                 if self._link is not None:
-                    outcome = aiosqlite_internals.call(self._link, job)
+                    self._errands.append((job, outcome))
+                    if last_scheduled(loop) is None:
+                        self._hand_over()
+                    elif len(self._errands) == 1:
+                        loop.call_soon(self._hand_over_guarded)
                     break
             await self.open()
         return await outcome
+
+    def _hand_over(self) -> None:
+        if self._errands:
+            errands, self._errands = self._errands, []
+            aiosqlite_internals.call_all(self._link, errands)
+
+    def _hand_over_guarded(self) -> None:
+        with self._guard:
+            self._hand_over()
 
     async def open(self) -> None:
         async with self._opening, self._database.in_use():
@@ -55,6 +75,7 @@ class Connection:
     async def close(self) -> None:
         self._is_closed = True
         with self._guard:
+            self._hand_over()
             closing = self._link and aiosqlite_internals.call(self._link, lambda connection: connection.close())
             self._stop()
         if closing is not None:
@@ -72,6 +93,7 @@ class Connection:
 
     def _stop(self) -> None:
         if self._link is not None:
+            self._hand_over()
             self._stopping, self._link = self._link, None
             aiosqlite_internals.stop(self._stopping)
 
