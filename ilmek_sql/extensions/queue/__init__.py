@@ -1,0 +1,1 @@
+"""Batch claims and the ticks of schedules."""
