@@ -27,6 +27,7 @@ from ilmek.graphs.builder import GraphBuilder, graph
 from ilmek.graphs.compiled import Graph
 from ilmek.graphs.control import END, START, Command, Retry, Send
 from ilmek.graphs.document import GraphSpec
+from ilmek.graphs.limits import Limit
 from ilmek.graphs.mermaid import to_mermaid
 from ilmek.graphs.specs import from_spec, to_spec
 from ilmek.results import Result, Snapshot, Thread
@@ -44,6 +45,7 @@ from ilmek.storage.memory import InMemoryCheckpointer
 from ilmek.storage.people.actors import Actor
 from ilmek.storage.upkeep.stats import ThreadCount
 from ilmek.sync import run_sync
+from ilmek.workers.schedules import Schedule
 from ilmek.workers.worker import Worker
 
 __all__ = [
@@ -69,6 +71,7 @@ __all__ = [
     "JournalEntry",
     "LastWrite",
     "LeaseLostError",
+    "Limit",
     "LimitError",
     "Lossy",
     "Merge",
@@ -83,6 +86,7 @@ __all__ = [
     "Retry",
     "Run",
     "RunOptions",
+    "Schedule",
     "Send",
     "SerializationError",
     "Signed",

@@ -29,6 +29,8 @@ from ilmek_sql.extensions.hints import SQLHintRelay
 from ilmek_sql.extensions.mail.inputs import SQLInputs
 from ilmek_sql.extensions.mail.mailboxes import SQLMailboxes
 from ilmek_sql.extensions.pause_records import SQLPauseRecords
+from ilmek_sql.extensions.queue.postgres import PostgresQueue
+from ilmek_sql.extensions.queue.sqlite import SQLiteQueue
 from ilmek_sql.extensions.tags import SQLTags
 from ilmek_sql.extensions.tails import SQLJournalTails
 from ilmek_sql.queries import pages, statements
@@ -107,6 +109,7 @@ class SQLCheckpointer(Checkpointer):
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, SQLCheckpointer) else (SQLJournalTails(self._read_state),)
+        queue = SQLiteQueue if self._database.dialect == "sqlite" else PostgresQueue
         return (
             SQLAttachments(self._client, self.lease),
             SQLCounts(self._client),
@@ -119,6 +122,7 @@ class SQLCheckpointer(Checkpointer):
             SQLPauseRecords(self._client),
             SQLMailboxes(self._client),
             SQLInputs(self._client),
+            queue(self._client, self.lease, gives_state=bool(tails)),
             *tails,
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Sequence
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from ilmek.storage.hints import HintRelay
+from ilmek.storage.queue.lanes import written_lane
 from ilmek.storage.rows import CheckpointRow, EntryRow, ThreadRow, Transition
 from ilmek_sql.connect.database import Database
 from ilmek_sql.queries.changes import Changes, Rows
@@ -95,4 +96,10 @@ class Driver(ABC):
 
 def thread_values(transition: Transition, duration: int) -> Values:
     row = zip(_THREAD_PARAMETERS, transition.thread, strict=True)
-    return dict(row, threads_details=details_text(transition.thread), duration=duration, if_lapsed=transition.if_lapsed)
+    return dict(
+        row,
+        threads_details=details_text(transition.thread),
+        threads_lane=written_lane(transition.thread),
+        duration=duration,
+        if_lapsed=transition.if_lapsed,
+    )

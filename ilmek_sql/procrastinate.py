@@ -1,23 +1,29 @@
 """Threads on many machines, with Procrastinate doing the distributing.
 
-A job says only which thread to look at. The lease and the journal decide the rest, so a job that is doubled does
-nothing, and one that is lost is made again by the sweep.
+A job is a turn at the claim that `Worker` makes too: priorities and limits decide which thread it runs. So a job that
+is doubled does no harm, and one that is lost is made again by the sweep.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import logging
+import math
 import time
-from collections.abc import Iterable
-from datetime import datetime, timedelta
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
-from ilmek import ArgumentError, Checkpointer, Graph, Result, Run, ThreadInfo, Worker
+from ilmek import ArgumentError, Checkpointer, Graph, Result, Run, RunOptions, Schedule, ThreadInfo
 from ilmek.arguments import checked_name, checked_seconds
 from ilmek.logs import log
+from ilmek.workers.deps import DepsFor
+from ilmek.workers.runner import Runner
+from ilmek.workers.schedules import Scheduler
+from ilmek.workers.turns import Turn, Watch
+from ilmek.workers.upkeep import Upkeep
 
 try:
     from procrastinate import App, JobContext
@@ -34,14 +40,13 @@ S = TypeVar("S", bound=BaseModel)
 _PAGE = 100
 _ANY_VERSION = 2**31 - 1
 _LONGEST_QUEUE_NAME = 40  # bytes: Procrastinate makes it part of a channel's name, for which PostgreSQL allows 63
-_WAITING = ("interrupted", "sleeping")
 
 
 class Fleet:
     """Registers on `app` a task that advances one thread of `graphs`, and a sweep every `sweep` seconds (1 to 60).
 
-    Build it where the app is defined, and start `procrastinate worker`. The tasks are `<queue>.advance` and
-    `<queue>.sweep`. The other arguments are `Worker`'s.
+    Build it where the app is defined, and start `procrastinate worker`. The tasks' names begin with `<queue>.`.
+    The other arguments are `Worker`'s.
     """
 
     def __init__(
@@ -57,20 +62,17 @@ class Fleet:
         recursion_limit: int = 100,
         max_concurrency: int | None = None,
         strict: bool = True,
+        schedules: Iterable[Schedule] = (),
+        deps_for: DepsFor | None = None,
     ) -> None:
         if not hasattr(app, "periodic_registry"):  # Django's app is a proxy, and no instance of App
             raise ArgumentError(f"the first argument of Fleet is your procrastinate.App, not a {type(app).__name__}")
-        known = list(graphs) if isinstance(graphs, Iterable) else [graphs]
-        self._worker = Worker(
-            known,
-            checkpointer,
-            deps,
-            max_crashes=max_crashes,
-            recursion_limit=recursion_limit,
-            max_concurrency=max_concurrency,
-            strict=strict,
-        )
-        self._names = {graph.name for graph in known}
+        options = RunOptions(deps=deps, recursion_limit=recursion_limit, max_concurrency=max_concurrency, strict=strict)
+        self._runner = Runner(graphs, checkpointer, options, deps_for=deps_for, max_crashes=max_crashes)
+        self._graphs = self._runner.graphs
+        self._scheduler = Scheduler(schedules, checkpointer, self._graphs)
+        self._upkeep = Upkeep(self._runner)
+        self._watch = Watch(checkpointer, self._graphs, self._defer_turn)
         self._checkpointer = checkpointer
         self._queue = checked_name(queue, "queue", _LONGEST_QUEUE_NAME)
         if len(queue.encode()) > _LONGEST_QUEUE_NAME:
@@ -81,101 +83,165 @@ class Fleet:
         if advance in app.tasks:
             raise ArgumentError(f'this app already has a Fleet on queue "{queue}"; give it all graphs, or pass queue=')
         self._task = app.task(name=advance, queue=queue, pass_context=True)(self._advance)
+        self._turns = app.task(name=f"{queue}.turn", queue=queue)(self._take_turn)
+        self._ticks = app.task(name=f"{queue}.tick", queue=queue)(self._tick)
         # No queueing lock: where the server's messages are not in English, a collision would end the worker.
-        self._sweeper = app.task(name=sweeper, queue=queue)(self._sweep)
+        self._sweeper = app.task(name=sweeper, queue=queue, priority=1)(self._sweep)
         seconds = ",".join(map(str, range(0, 60, self._sweep_seconds)))
         app.periodic(cron=f"* * * * * {seconds}")(self._sweeper)
 
-    async def submit(self, run: Run[S]) -> Result[S]:
+    async def submit(self, run: Run[S], *, priority: int = 0, delay: float | timedelta | None = None) -> Result[S]:
         """Submit a call, such as `run(...)` or `resume_keyed(...)`, and defer its thread's job.
 
         Once the call is committed nothing is lost: a failure to defer is only logged, and the sweep makes the job.
         """
         if not isinstance(run, Run):
             raise ArgumentError(f"submit takes a call that was not awaited, as in submit(run(...)), not {type(run)}")
-        result = await run.submit()
-        await self._follow_up(result.thread_id)
+        result = await run.submit(priority=priority, delay=delay)
+        with _left_to_the_sweep(result.thread_id):
+            if (info := await self._describe(result.thread_id)) is None:
+                message = "thread %r is not in this fleet's database or graphs"
+                log(logging.WARNING, message, result.thread_id, thread_id=result.thread_id)
+            else:
+                await self._follow_up(info)
         return result
 
+    # A task gives nothing back, because Procrastinate logs its result, and ours holds state.
     async def _advance(self, context: JobContext, thread_id: str) -> None:
-        # Gives nothing back, because Procrastinate logs a task's result, and ours holds state.
-        try:
-            result = await self._worker.advance(thread_id)
-        except asyncio.CancelledError:  # this worker is shutting down, and has left the thread queued for another
-            await self._follow_up(thread_id)
-            raise
-        if result is not None and result.status in _WAITING:
-            await self._follow_up(thread_id, fired=context.job.scheduled_at)
+        if (info := await self._describe(thread_id)) is None or info.due_at is None or info.status == "running":
+            return
+        async with self._scheduler.beside(), Turn(self._runner, self._after_run) as turn:
+            if self._runner.claimer is None or info.status == "stalled":
+                turn.start(info)
+            elif (claim := await turn.start_next()) is None:
+                await self._wait_for(turn)
+                if _is_put_off(info) and info.due_at != context.job.scheduled_at:
+                    await self._follow_up(info)
+            elif claim.row.thread_id != thread_id:  # its own thread still needs a job, unless another has taken it
+                await self._defer_turn()
 
-    async def _follow_up(self, thread_id: str, fired: datetime | None = None) -> None:
+    async def _take_turn(self) -> None:
+        """Each turn that finds a thread makes the next, so that all slots fill."""
+        async with self._scheduler.beside(), Turn(self._runner, self._after_run) as turn:
+            await (self._defer_turn() if await turn.start_next() else self._wait_for(turn))
+
+    async def _wait_for(self, turn: Turn) -> None:
+        if turn.wait < self._sweep_seconds:
+            await self._defer_turn(turn.wait)
+
+    async def _after_run(self, before: ThreadInfo) -> None:
+        with _left_to_the_sweep(before.thread_id):
+            info = await self._describe(before.thread_id)
+            # A job for the same time again would loop, on a thread that this code cannot run.
+            if info is not None and info.due_at != before.due_at:
+                await self._follow_up(info)
+        if self._graphs[before.graph].limits:  # it has freed a place
+            await self._defer_turn()
+
+    async def _describe(self, thread_id: str) -> ThreadInfo | None:
+        info = await self._checkpointer.describe(thread_id)
+        return info if info is not None and info.graph in self._graphs else None
+
+    async def _follow_up(self, info: ThreadInfo) -> None:
         """Defer the job that the thread needs next. Its time is on the database's clock, as Procrastinate expects."""
-        try:
-            info = await self._checkpointer.describe(thread_id)
-            if info is None or info.graph not in self._names:
-                log(
-                    logging.WARNING,
-                    "thread %r is not in this fleet's database or graphs",
-                    thread_id,
-                    thread_id=thread_id,
-                )
-            elif info.status in ("queued", "stalled"):
-                await self._defer(thread_id)
-            elif info.status in _WAITING and info.due_at not in (
-                None,
-                fired,
-            ):  # a job for the time that just fired would loop
-                await self._defer(thread_id, at=info.due_at)
-        except Exception as error:
-            cause = type(error).__name__
-            log(
-                logging.WARNING,
-                "left thread %r to the sweep: deferring raised %s",
-                thread_id,
-                cause,
-                thread_id=thread_id,
-            )
+        if info.due_at is not None and info.status != "running":
+            await self._defer_thread(info.thread_id, info.due_at if _is_put_off(info) else None)
 
-    async def _defer(self, thread_id: str, at: datetime | None = None) -> None:
+    async def _defer_thread(self, thread_id: str, at: datetime | None = None) -> None:
+        # A worker reads past every waiting job of the same priority, so scheduled jobs get a lower one.
+        await self._defer(self._task, thread_id, at, -1 if at else 0, thread_id=thread_id)
+
+    async def _defer_turn(self, seconds: float = 0) -> bool:
+        with _left_to_the_sweep(None):
+            await self._defer(self._turns, "", _in(seconds), 0)
+            return True
+        return False
+
+    async def _defer(self, task: Any, name: str, at: datetime | None, priority: int, /, **arguments: str) -> None:
         # A queueing lock merges only jobs that have not begun, so no wake-up is lost to a running one. The time is part
         # of the lock, or a job for a distant timer would absorb an earlier one. It is hashed because Procrastinate
         # parses it back out of an error message, and fails on a newline.
-        wake_up = f"{at.timestamp() if at else 'now'} {thread_id}"
+        wake_up = f"{at.timestamp() if at else 'now'} {name}"
         lock = f"{self._queue}:{hashlib.sha256(wake_up.encode()).hexdigest()}"
-        # A worker reads past every waiting job of the same priority, so scheduled jobs get a lower one.
-        job = self._task.configure(queueing_lock=lock, schedule_at=at, priority=-1 if at else 0)
         try:
-            await job.defer_async(thread_id=thread_id)
+            await task.configure(queueing_lock=lock, schedule_at=at, priority=priority).defer_async(**arguments)
         except Exception as error:
             if not _is_already_enqueued(error):
                 raise
+
+    async def _tick(self) -> None:
+        if self._scheduler.schedules:
+            seconds = await self._scheduler.tick()
+            if self._runner.claimer is not None:
+                await self._defer_turn()
+            if seconds < 2 * self._sweep_seconds:
+                await self._defer(self._ticks, "\0", _in(seconds), 1)
 
     async def _sweep(self, timestamp: int) -> None:
         # Sweeps pile up behind a backlog, and one does the work of all that were due before it began.
         if timestamp < self._swept_at and 0 <= time.time() - self._swept_at < self._sweep_seconds:
             return
         self._swept_at = time.time()
-        for name in self._names:
-            after: ThreadInfo | None = None
-            while True:
+        await self._tick()
+        for name, graph in self._graphs.items():
+            while not await self._upkeep.retry_set_aside(graph):
+                pass
+            if graph.limits:  # a job for each thread that is over a limit would only find that out
+                await self._defer_each(partial(self._checkpointer.threads, graph=name, status="stalled"))
+                await self._defer_turn()
+            else:
                 # Newer versions too: during a deploy this may be an old worker, and the job may reach a new one.
-                page = await self._checkpointer.due(name, version=_ANY_VERSION, limit=_PAGE, after=after)
-                for info in page:
-                    await self._defer(info.thread_id)
-                if len(page) < _PAGE:
-                    break
-                after = page[-1]
+                await self._defer_each(partial(self._checkpointer.due, name, version=_ANY_VERSION))
         await self._close_abandoned_jobs()
+        await self._upkeep.tidy()
+        if self._runner.claimer is not None:
+            self._watch.keep(2 * self._sweep_seconds)
+
+    async def _defer_each(self, listing: Callable[..., Awaitable[list[ThreadInfo]]]) -> None:
+        after: ThreadInfo | None = None
+        while True:
+            page = await listing(limit=_PAGE, after=after)
+            for info in page:
+                await self._defer_thread(info.thread_id)
+            if len(page) < _PAGE:
+                return
+            after = page[-1]
 
     async def _close_abandoned_jobs(self) -> None:
         """Procrastinate leaves the jobs of a killed worker `doing` for ever."""
         jobs = cast(App, self._task.blueprint).job_manager  # Django's app has none until it is ready
-        for task in (self._task, self._sweeper):
+        for task in (self._task, self._turns, self._ticks, self._sweeper):
             for job in await jobs.get_stalled_jobs(task_name=task.name):
                 thread_id = job.task_kwargs.get("thread_id")
                 info = await self._checkpointer.describe(thread_id) if isinstance(thread_id, str) else None
                 if info is None or info.status != "running":  # a worker that is shutting down sends no heartbeat either
                     with contextlib.suppress(ConnectorException):  # another sweep came first
                         await jobs.finish_job(job, Status.FAILED, delete_job=False)
+
+
+def _is_put_off(info: ThreadInfo) -> bool:
+    """Whether it was to wait when it was last written."""
+    return info.due_at is not None and info.due_at > info.updated_at and info.status != "stalled"
+
+
+def _in(seconds: float) -> datetime | None:
+    """Rounded up to a tenth of a second, so that the jobs of several workers merge."""
+    return datetime.fromtimestamp(math.ceil((time.time() + seconds) * 10) / 10, UTC) if seconds > 0 else None
+
+
+@contextlib.contextmanager
+def _left_to_the_sweep(thread_id: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        what = "the due threads" if thread_id is None else f"thread {thread_id!r}"
+        log(
+            logging.WARNING,
+            "left %s to the sweep: deferring raised %s",
+            what,
+            type(error).__name__,
+            thread_id=thread_id,
+        )
 
 
 def _is_already_enqueued(error: Exception) -> bool:

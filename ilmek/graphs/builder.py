@@ -13,6 +13,7 @@ from ilmek.arguments import checked_count, checked_name, checked_seconds
 from ilmek.errors import GraphError
 from ilmek.graphs.compiled import Edge, Graph, Node, Router, S, Upgrade
 from ilmek.graphs.control import END, START, Retry, Route
+from ilmek.graphs.limits import Limit, checked_limits
 from ilmek.graphs.routing import unknown_node
 from ilmek.state import Schema, parameter_annotation, peel
 
@@ -25,13 +26,14 @@ def graph(
     version: int = 1,
     upgrades: Mapping[int, Upgrade] | None = None,
     publish: bool = False,
+    limits: Iterable[Limit] = (),
 ) -> "GraphBuilder[S]":
     """Start a graph whose state is this model.
 
     `upgrades[n]` turns version n's state, as plain JSON, into that of version n + 1. With `publish`, the events of
-    every run are stored, for `Checkpointer.subscribe`.
+    every run are stored, for `Checkpointer.subscribe`. `limits` bound what workers run.
     """
-    return GraphBuilder(name, state, version=version, upgrades=upgrades, publish=publish)
+    return GraphBuilder(name, state, version=version, upgrades=upgrades, publish=publish, limits=limits)
 
 
 class GraphBuilder(Generic[S]):
@@ -46,6 +48,7 @@ class GraphBuilder(Generic[S]):
         version: int = 1,
         upgrades: Mapping[int, Upgrade] | None = None,
         publish: bool = False,
+        limits: Iterable[Limit] = (),
     ) -> None:
         self._name = checked_name(name, "graph name")
         self._version = checked_count(version, "version")
@@ -62,6 +65,7 @@ class GraphBuilder(Generic[S]):
                     "each key of upgrades is the older version that its function reads"
                 )
             _check_pure(upgrade, f"the upgrade from version {old}")
+        self._limits = checked_limits(limits)
         self._schema = Schema(state)
         self._nodes: dict[str, Node] = {}
         self._exits: list[Edge | Router] = []
@@ -138,6 +142,7 @@ class GraphBuilder(Generic[S]):
             MappingProxyType(dict(self._nodes)),
             MappingProxyType({source: tuple(ways) for source, ways in exits.items()}),
             publish=self._publish,
+            limits=self._limits,
         )
 
     def _check_ends(self, way: Edge | Router) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ilmek.errors import ArgumentError
 from ilmek.graphs.control import Retry, Route
 from ilmek.graphs.document import GraphSpec
+from ilmek.graphs.limits import Limit
 from ilmek.notes import add_note
 from ilmek.state import Codec, Schema, input_codec
 
@@ -78,6 +79,12 @@ class Graph(Generic[S]):
     _exits: Mapping[str, tuple[Edge | Router, ...]]
     _spec: GraphSpec | None = None  # its own copy of the document that it was made from
     publish: bool = False
+    limits: tuple[Limit, ...] = ()
+
+    @cached_property
+    def _limited_by(self) -> tuple[str, ...]:
+        """The labels that its limits name."""
+        return tuple(sorted({limit.per for limit in self.limits if limit.per is not None}))
 
     @property
     def state_model(self) -> type[S]:

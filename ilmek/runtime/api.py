@@ -1,8 +1,9 @@
 """The four calls that work on a thread, and the `Run` that each gives."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Generator, Mapping
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from typing import Any, Generic, Unpack
 
 from ilmek.aio import Wrapped
@@ -11,12 +12,15 @@ from ilmek.events import Event
 from ilmek.graphs.compiled import Graph, S
 from ilmek.results import Result
 from ilmek.runtime.call.call import Call
+from ilmek.runtime.call.claimed import ClaimedCall
 from ilmek.runtime.call.requests import Answer, Recover, Request, Start
 from ilmek.runtime.call.stream import EventStream
 from ilmek.runtime.call.waiting import complete
 from ilmek.runtime.scope.emitter import Emitter
+from ilmek.runtime.scope.handoffs import checked_turn
 from ilmek.runtime.scope.load import WorkerSlot
 from ilmek.runtime.scope.options import RunOptions
+from ilmek.storage.queue.holds import Claim
 
 
 def run(graph: Graph[S], input: object = None, **options: Unpack[RunOptions]) -> "Run[S]":
@@ -49,6 +53,14 @@ def recover_if_due(
     return Run(graph, Recover(max_crashes, worker_slot), options)
 
 
+def recover_claimed(
+    graph: Graph[S], max_crashes: int, worker_slot: WorkerSlot | None, claim: Claim, options: RunOptions
+) -> Awaitable[Result[S]]:
+    """The same for a thread that the worker holds already."""
+    options = options | RunOptions(thread_id=claim.row.thread_id)
+    return ClaimedCall(graph, Recover(max_crashes, worker_slot), options, claim).run()
+
+
 class Run(Wrapped[Result[S]], Generic[S]):
     """A call that has not begun. Use it once: await it, `stream` it or `submit` it."""
 
@@ -66,11 +78,14 @@ class Run(Wrapped[Result[S]], Generic[S]):
         self._used = True
         return super().send(value)
 
-    async def submit(self) -> Result[S]:
-        """Validate and commit the call, and leave the thread `queued` for `recover` or a worker. Runs no node."""
+    async def submit(self, *, priority: int = 0, delay: float | timedelta | None = None) -> Result[S]:
+        """Validate and commit the call, and leave the thread `queued` for `recover` or a worker. Runs no node.
+
+        Workers take higher priorities first, and leave the thread alone until `delay` has passed.
+        """
         self._use()
         self.close()
-        return await Call(*self._call, submit=True).run()
+        return await Call(*self._call, submit=checked_turn(priority, delay, self._call[2].get("checkpointer"))).run()
 
     @asynccontextmanager
     async def stream(self, *types: str) -> AsyncGenerator[AsyncIterator[Event], None]:

@@ -6,6 +6,8 @@ from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalR
 from ilmek.storage.people.records import PauseRecords
 from ilmek.storage.people.tags import TagQuery, TagRow, Tags
 from ilmek.storage.port import TransientStorageError
+from ilmek.storage.queue.claims import Ceiling, ClaimRow, Claims, LaneRow, Order, UsageRow
+from ilmek.storage.queue.ticks import Ticks
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.stopping.batches import RowBatches
 from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
@@ -17,7 +19,10 @@ __all__ = [
     "Attachments",
     "BacklogRow",
     "Backlogs",
+    "Ceiling",
     "CheckpointRow",
+    "ClaimRow",
+    "Claims",
     "CountRow",
     "Counts",
     "Delivery",
@@ -29,8 +34,10 @@ __all__ = [
     "Extension",
     "InputRow",
     "JournalTails",
+    "LaneRow",
     "Loaded",
     "Mailboxes",
+    "Order",
     "PauseRecords",
     "PauseRow",
     "RowBatches",
@@ -40,7 +47,9 @@ __all__ = [
     "TagRow",
     "Tags",
     "ThreadRow",
+    "Ticks",
     "TransientStorageError",
     "Transition",
+    "UsageRow",
     "WaitingInputs",
 ]

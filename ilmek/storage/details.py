@@ -21,6 +21,8 @@ class ThreadDetails(TypedDict, total=False):
     turn: int  # the number of the one whose work is under way
     stop: bool  # the unfinished work is to wind down
     begun: int  # the scope of a superstep whose tasks may have begun, although the status no longer says so
+    priority: int
+    lane: str  # where workers look for it; see queue/lanes.py
 
 
 class DetailedRow(ThreadRow):

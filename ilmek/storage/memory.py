@@ -17,6 +17,7 @@ from ilmek.storage.extensions import Attachment, Attachments, Extension, Journal
 from ilmek.storage.hints import HintRelay
 from ilmek.storage.mail.memory import MemoryInputs, MemoryMailboxes
 from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
+from ilmek.storage.queue.memory import MemoryQueue
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import status_of
 from ilmek.storage.streams.memory import MemoryEvents
@@ -72,7 +73,8 @@ class InMemoryCheckpointer(Checkpointer):
         self._tags = MemoryTags(self._lock, self._now, self._by_id, self._pauses, MemoryAttachment)
         self._records = MemoryPauseRecords(self._lock, self._by_uid, self._pauses)
         self._events = MemoryEvents(self._lock, self._now, self._row_of, MemoryAttachment)
-        self._mailboxes = MemoryMailboxes(self._lock, self._now, self._by_id, MemoryAttachment)
+        self._queue = MemoryQueue(self)
+        self._mailboxes = MemoryMailboxes(self._lock, self._now, self._by_id, MemoryAttachment, self._queue.place)
         self._inputs = MemoryInputs(self._lock, MemoryAttachment)
 
     def extensions(self) -> Iterable[Extension]:
@@ -86,6 +88,7 @@ class InMemoryCheckpointer(Checkpointer):
             self._tags,
             self._records,
             ListedBacklogs(self),
+            self._queue,
             *mail,
             *tails,
         )
@@ -187,6 +190,8 @@ class InMemoryCheckpointer(Checkpointer):
                 return False
             if row.lease is not None:
                 row = row._replace(due_at=thread.row.due_at if row.lease == thread.row.lease else self._lease_end())
+            if row.due_at is not None or thread.row.due_at is not None:
+                self._queue.place(row)
             thread.row = row
             thread.add(transition.entries, transition.checkpoints)
             for token in transition.closed:
@@ -270,6 +275,7 @@ class InMemoryCheckpointer(Checkpointer):
                 return False
             del self._by_uid[uid], self._by_id[thread.row.thread_id]
             self._events.drop_thread(uid)
+            self._queue.remove(thread.row)
             self._tags.drop_thread(uid)
             self._mailboxes.drop_thread(thread.row)
             self._inputs.drop_thread(thread.row)

@@ -7,6 +7,7 @@ from ilmek.testing.events import EventsSuite
 from ilmek.testing.mail import MailboxesSuite, WaitingInputsSuite
 from ilmek.testing.pause_records import PauseRecordsSuite
 from ilmek.testing.port import PortSuite
+from ilmek.testing.queue import QueueSuite
 from ilmek.testing.tags import TagsSuite
 
 __all__ = ["CheckpointerSuite"]
@@ -22,6 +23,7 @@ class CheckpointerSuite(
     BatchesSuite,
     MailboxesSuite,
     WaitingInputsSuite,
+    QueueSuite,
 ):
     """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.
 

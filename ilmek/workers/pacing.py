@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -46,19 +46,34 @@ class ActiveRuns:
         self._open = asyncio.Event()
         self._open.set()
 
-    @contextlib.asynccontextmanager
-    async def admit(self, alone: bool) -> AsyncIterator[None]:
+    @property
+    def is_open(self) -> bool:
+        return self._open.is_set()
+
+    async def until_open(self) -> None:
+        while not self._open.is_set():
+            await self._open.wait()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """For a run that holds its thread already, and so cannot wait."""
         task = asyncio.current_task()
         assert task is not None
+        self.tasks.add(task)
+        try:
+            yield
+        finally:
+            self.tasks.remove(task)
+
+    @contextlib.asynccontextmanager
+    async def admit(self, alone: bool) -> AsyncIterator[None]:
         with contextlib.ExitStack() as stack:
-            while not self._open.is_set():
-                await self._open.wait()
+            await self.until_open()
             if alone:
                 self._open.clear()
                 stack.callback(self._open.set)
                 if self.tasks:
                     await asyncio.wait(self.tasks, timeout=_ALONE_SECONDS)
                 stack.callback(asyncio.get_running_loop().call_later(_ALONE_SECONDS, self._open.set).cancel)
-            self.tasks.add(task)
-            stack.callback(self.tasks.remove, task)
+            stack.enter_context(self.entered())
             yield

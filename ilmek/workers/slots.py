@@ -1,6 +1,8 @@
 """A worker's `concurrency`. A run that is only backing off lends its slot, and takes one back before it goes on."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 _MOST_LENT = 1_000  # each such run still holds a lease and its state, so an outage must not draw in every thread
 
@@ -15,6 +17,18 @@ class Slots:
     def has_room(self) -> bool:
         """For a new run. Those that come back from a backoff go first."""
         return self.used + self.reclaiming < self.size
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[int]:
+        """Hold all the free slots while a claim is made for them."""
+        room = max(self.size - self.used - self.reclaiming, 0)
+        self.used += room
+        try:
+            yield room
+        finally:
+            self.used -= room
+            if self.reclaiming:
+                self.freed.set()
 
 
 class Lendable:

@@ -4,7 +4,7 @@ from functools import cache
 
 import sqlalchemy as sa
 
-from ilmek_sql.queries import mail_tables
+from ilmek_sql.queries import mail_tables, queue_tables
 
 VERSION_TABLE = "ilmek_alembic_version"
 
@@ -27,6 +27,9 @@ class Tables:
         self.events = _events(self.metadata)
         self.event_floors = _event_floors(self.metadata)
         self.tags = _tags(self.metadata)
+        self.quotas = queue_tables.quotas(self.metadata)
+        self.places = queue_tables.places(self.metadata)
+        self.schedules = queue_tables.schedules(self.metadata)
         self.revisions = _revisions(self.metadata)
         self.mailboxes = mail_tables.mailboxes(self.metadata, _NAME)
         self.signals = mail_tables.signals(self.metadata, _NAME)
@@ -40,6 +43,7 @@ def tables_in(schema: str | None) -> Tables:
 
 def _threads(metadata: sa.MetaData) -> sa.Table:
     is_due = sa.text("due_at IS NOT NULL")
+    waits = sa.text("due_at IS NOT NULL AND lease IS NULL")
     return sa.Table(
         "ilmek_threads",
         metadata,
@@ -59,12 +63,14 @@ def _threads(metadata: sa.MetaData) -> sa.Table:
         sa.Column("created_at", sa.BigInteger, nullable=False),
         sa.Column("updated_at", sa.BigInteger, nullable=False),
         sa.Column("details", sa.Text),
+        sa.Column("lane", _NAME, nullable=False, server_default=""),
         sa.Index("ilmek_threads_by_id", "thread_id", unique=True),
         sa.Index("ilmek_threads_by_age", "created_at", "thread_id"),
         sa.Index("ilmek_threads_by_graph", "graph", "created_at", "thread_id"),
         sa.Index("ilmek_threads_by_status", "status", "created_at", "thread_id"),
         sa.Index("ilmek_threads_by_graph_status", "graph", "status", "created_at", "thread_id"),
         sa.Index("ilmek_threads_due", "graph", "due_at", "thread_id", postgresql_where=is_due, sqlite_where=is_due),
+        sa.Index("ilmek_threads_by_lane", "graph", "lane", "due_at", "uid", postgresql_where=waits, sqlite_where=waits),
         # Not for lookups. It makes `lease` a key column, so that a write's FOR KEY SHARE lock on its thread keeps out
         # every change of lease, and still lets renewals through.
         sa.Index("ilmek_threads_by_lease", "uid", "lease", unique=True, info={"only_on": "postgresql"}).ddl_if(

@@ -121,4 +121,4 @@ def _build_large_indexes(connection: sa.Connection, database: Database) -> None:
     if wanted := indexes.to_build_first(connection, database.schema):
         # This also ends the last query's snapshot, which the build would wait for.
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-        await_(database.run_sync(partial(indexes.build, indexes=wanted)))
+        await_(database.run_sync(partial(indexes.build, indexes=wanted, lock_timeout=_LOCK_TIMEOUT)))

@@ -21,6 +21,7 @@ def upgrade() -> None:
     _create_events()
     _create_tags()
     _create_mail()
+    _create_queue()
 
 
 def _create_events() -> None:
@@ -91,7 +92,46 @@ def _create_mail() -> None:
     )
 
 
+def _create_queue() -> None:
+    name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+    # A large table on PostgreSQL has the column already, since its index is built ahead of the migration.
+    may_exist = op.get_context().dialect.name == "postgresql"
+    op.add_column("ilmek_threads", sa.Column("lane", name, nullable=False, server_default=""), if_not_exists=may_exist)
+    waits = sa.text("due_at IS NOT NULL AND lease IS NULL")
+    op.create_index(
+        "ilmek_threads_by_lane",
+        "ilmek_threads",
+        ["graph", "lane", "due_at", "uid"],
+        if_not_exists=True,
+        postgresql_where=waits,
+        sqlite_where=waits,
+    )
+    op.create_table(
+        "ilmek_quotas",
+        sa.Column("quota", name, primary_key=True),
+        sa.Column("taken", sa.BigInteger, nullable=False),
+        sa.Column("last_end", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "ilmek_places",
+        sa.Column("quota", name, primary_key=True),
+        sa.Column("ends_at", sa.BigInteger, primary_key=True),
+        sa.Column("number", sa.BigInteger, primary_key=True),
+        sa.Column("holder", sa.BigInteger, nullable=False),
+        sa.Column("lease", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "ilmek_schedules",
+        sa.Column("schedule", name, primary_key=True),
+        sa.Column("tick", sa.BigInteger, nullable=False),
+    )
+
+
 def downgrade() -> None:
+    for table in ("ilmek_schedules", "ilmek_places", "ilmek_quotas"):
+        op.drop_table(table)
+    op.drop_index("ilmek_threads_by_lane", "ilmek_threads")
+    op.drop_column("ilmek_threads", "lane")
     op.drop_table("ilmek_tags")
     op.drop_table("ilmek_event_floors")
     op.drop_table("ilmek_events")

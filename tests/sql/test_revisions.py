@@ -18,7 +18,7 @@ from tests.support.graphs import until
 
 HAS_NO_EFFECT = r"BEGIN|COMMIT|UPDATE ilmek_alembic_version .*"
 # A column that old code does not write must fill itself, and must not be able to refuse a row.
-NEW_COLUMN = r"ALTER TABLE \w+ ADD COLUMN \w+ \w+( COLLATE \S+)?( DEFAULT \S+( NOT NULL)?)?"
+NEW_COLUMN = r"ALTER TABLE \w+ ADD COLUMN (IF NOT EXISTS )?\w+ \w+( COLLATE \S+)?( DEFAULT \S+( NOT NULL)?)?"
 PRIMARY_KEYS = {"ilmek_threads": "uid", "ilmek_pauses": "token"}
 
 
@@ -128,23 +128,24 @@ def waiting_statements(url):
 
 
 def index_is_valid(url):
-    return query(url, "SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass('ilmek_threads_by_lease')")
+    new = "to_regclass('ilmek_threads_by_lease'), to_regclass('ilmek_threads_by_lane')"
+    return query(url, f"SELECT indisvalid FROM pg_index WHERE indexrelid IN ({new})")
 
 
 async def test_a_large_table_takes_writes_while_it_is_indexed(postgres_url, monkeypatch):
     monkeypatch.setattr("ilmek_sql.schema.indexes.LARGE_TABLE", 0)
     alembic(postgres_url, "upgrade", "0001")
     with connect(postgres_url) as slow, slow.transaction():
-        slow.execute("DELETE FROM ilmek_threads")  # the build waits for this
+        slow.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")  # the build waits for this snapshot
         upgrade = asyncio.create_task(migrate(postgres_url))
         await until(lambda: "CONCURRENTLY" in waiting_statements(postgres_url))
         query(postgres_url, "SET lock_timeout = '1s'; DELETE FROM ilmek_threads")
-        query(postgres_url, "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query LIKE 'CREATE UNIQUE%'")
+        query(postgres_url, "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query LIKE 'CREATE %INDEX%'")
         with pytest.raises(StorageError, match="cancel"):
             await upgrade
     assert index_is_valid(postgres_url) == [(False,)]
     await migrate(postgres_url)
-    assert index_is_valid(postgres_url) == [(True,)]
+    assert index_is_valid(postgres_url) == [(True,), (True,)]
 
 
 async def test_a_migration_that_cannot_get_its_lock_lets_others_by(postgres_url, monkeypatch):

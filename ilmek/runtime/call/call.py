@@ -22,6 +22,7 @@ from ilmek.runtime.call.requests import Answer, Recover, Request, Verdict
 from ilmek.runtime.call.second_messages import Enqueue, NextInput, with_if_busy
 from ilmek.runtime.engine.execution import Execution
 from ilmek.runtime.scope.emitter import Emitter
+from ilmek.runtime.scope.handoffs import Turn
 from ilmek.runtime.scope.load import Load
 from ilmek.runtime.scope.options import Options, read_options
 from ilmek.runtime.scope.scopes import RunScope
@@ -51,10 +52,10 @@ class Call:
         options: Mapping[str, Any],
         *,
         emitter: Emitter | None = None,
-        submit: bool = False,
+        submit: Turn | None = None,
     ) -> None:
         self._options = read_options(graph, options)
-        if submit and self._options.checkpointer is None:
+        if submit is not None and self._options.checkpointer is None:
             raise ArgumentError("submit hands the thread to another process, so it needs checkpointer=")
         if self._options.if_busy != "refuse":
             request = with_if_busy(request, self._options)
@@ -69,6 +70,7 @@ class Call:
         self._admission = Admission(graph, request, self._options)
         self._execution: Execution | None = None
         self._cancelled = False
+        self._claimed_at: float | None = None  # set if the lease was taken before this call
         self.draft: Draft | None = None  # as the call left it
         self.has_run = False  # for a request of `if_busy`: this call has run the input itself
 
@@ -141,7 +143,7 @@ class Call:
 
     async def _carry_out(self, draft: Draft, verdict: Verdict) -> Result[Any] | None:
         runs = verdict is Verdict.RUN and not self._submit
-        claimed = time.monotonic()
+        claimed = self._claimed_at or time.monotonic()
         if not await self._commit(draft, verdict):
             return None
         if runs and self._graph.publish and draft.store is not None:
@@ -175,6 +177,8 @@ class Call:
             if is_stored := await commit_draft(draft, self._request.work, request_id=request_id):
                 tell_holder(local_of(draft.store), draft.row)
             return is_stored
+        if self._submit and draft.status != "running":
+            self._submit.stage(draft)
         if verdict is Verdict.STORE:
             return await commit_draft(draft, request_id=request_id)
         if verdict is Verdict.GIVE_UP:
@@ -185,7 +189,7 @@ class Call:
             log(logging.ERROR, "giving up on a thread: %s", error, thread_id=draft.row.thread_id, run_id=self._run_id)
             return await commit_draft(draft, Work.FAILED, error=error, request_id=request_id)
         if self._submit:
-            return await commit_draft(draft, Work.HANDED_OFF, request_id=request_id)
+            return await commit_draft(draft, Work.HANDED_OFF, request_id=request_id, due_at=self._submit.due_at(draft))
         return await commit_draft(draft, Work.CLAIMED, lease=self._run_id, request_id=request_id)
 
     def _start(self) -> None:

@@ -174,6 +174,8 @@ class Recover:
         if self.max_crashes is not None:
             if status in ("running", "error", "aborted"):
                 return Verdict.NOTHING
+            if status == "queued" and draft.row.status == "queued" and (draft.row.due_at or 0) > draft.now():
+                return Verdict.NOTHING  # submitted with a delay
             if status == "stalled" and draft.row.crashes >= self.max_crashes and draft.row.lease is None:
                 return Verdict.GIVE_UP
         if status == "running":

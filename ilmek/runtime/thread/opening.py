@@ -17,11 +17,14 @@ from ilmek.storage.stopping.marks import is_stopped
 
 
 async def open_thread(
-    graph: Graph[Any], store: Checkpointer, thread_id: str, request_id: str | None = None
+    graph: Graph[Any], store: Checkpointer, thread_id: str, request_id: str | None = None, given: Loaded | None = None
 ) -> tuple[Loaded, Draft | None]:
+    """`given` is all of the thread, if the caller has just read it."""
     cache = local_of(store).states
+    if given is not None:
+        cache.put_journal(thread_id, None)
     cached, reader = cache.get(thread_id, graph), JournalReader(store, cache, thread_id)
-    loaded = await reader.read(cached.seq if cached else None, request_id)
+    loaded = given or await reader.read(cached.seq if cached else None, request_id)
     row, rows = loaded.thread, loaded.checkpoints
     if row is None:
         return loaded, None

@@ -17,6 +17,7 @@ from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
 from ilmek.storage.mail.inputs import ending_turn
 from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
+from ilmek.storage.queue.lanes import in_lane, priority_of, written_lane
 from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
@@ -42,9 +43,11 @@ async def commit_draft(
     lease: str | None = None,
     error: str | None = None,
     request_id: str | None = None,
+    due_at: int | None = None,
 ) -> bool:
     """Commit all that is staged. Without `work`, the thread keeps its lease, its error and its `Work`.
 
+    `due_at` is for work that is handed off.
     False means that the thread changed since it was read; all is then still staged.
     """
     old, is_held = draft.row, lease is not None
@@ -52,13 +55,13 @@ async def commit_draft(
     if work is None:
         work, lease, is_held = work_of(draft.status), old.lease, draft.status == "running"
         error = old.error if work is Work.FAILED else None
-    status, due_at = standing_of(draft, work, is_held=is_held)
+    status, due_by_status = standing_of(draft, work, is_held=is_held)
     row = next_revision(
         _with_marks(draft, work),
         version=max(old.version, draft.head.checkpoint.version),
         status="running" if work is Work.CLAIMED else status,  # readers work out "stalled" from the lease
         lease=lease,
-        due_at=due_at,
+        due_at=due_at or due_by_status,
         error=error,
         crashes=old.crashes if work is Work.CLAIMED else 0,
         updated_at=draft.now(),
@@ -69,6 +72,8 @@ async def commit_draft(
     events: list[Attachment] = []
     if draft.head.graph.publish or "stream" in details_of(old):
         row, events = await with_events(draft, row, by_run=by_run)
+    if (per := draft.head.graph._limited_by) or priority_of(row) or written_lane(row):
+        row = in_lane(row, per)
     inbox = set(draft.journal.tokens)
     opened = _inbox_rows(draft, inbox - draft.inbox) if inbox else []
     if opened and any(draft.journal.open[draft.journal.tokens[pause.token]].assignees for pause in opened):

@@ -37,8 +37,14 @@ class _Mailbox:
 
 class MemoryMailboxes(Mailboxes):
     def __init__(
-        self, lock: threading.Lock, now: Callable[[], int], threads: Mapping[str, _Thread], attach: Attach
+        self,
+        lock: threading.Lock,
+        now: Callable[[], int],
+        threads: Mapping[str, _Thread],
+        attach: Attach,
+        place: Callable[[ThreadRow], None],
     ) -> None:
+        self._place = place  # tells the queue of a changed row
         self._lock, self._now, self._threads, self._attach = lock, now, threads, attach
         self._boxes: dict[str, _Mailbox] = {}
         self._places: dict[str, tuple[_Mailbox, str]] = {}  # each waiting signal's mailbox and name, by key
@@ -71,6 +77,7 @@ class MemoryMailboxes(Mailboxes):
         due_at = min(row.due_at or now, now) if row.status in ("sleeping", "interrupted") else row.due_at
         stamps = (key[:STAMP_LENGTH] + row.stamps)[: STAMP_LENGTH * STAMPS_KEPT]
         thread.row = row._replace(revision=row.revision + 1, stamps=stamps, due_at=due_at)
+        self._place(thread.row)
         return row.graph
 
     async def write_watch(self, thread_id: str, lease: str, names: Collection[str]) -> bool:

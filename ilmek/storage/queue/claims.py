@@ -61,7 +61,9 @@ class ClaimRow(NamedTuple):
 
     now: int
     before: ThreadRow  # as the claim found it
-    checkpoint: CheckpointRow | None = None  # if that is all of its state and journal; a backend may always leave it out
+    checkpoint: CheckpointRow | None = (
+        None  # if that is all of its state and journal; a backend may always leave it out
+    )
 
 
 class Claims(Extension):

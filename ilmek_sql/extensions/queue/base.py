@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
 from ilmek.storage.queue.claims import Claims, LaneRow, UsageRow
 from ilmek.storage.queue.ticks import Ticks
@@ -45,7 +46,7 @@ class SQLQueue(Claims, Ticks):
         return rows[0][0], sorted(found, key=attrgetter("due_at", "uid"))
 
     async def read_usage(self, quotas: Sequence[str]) -> tuple[int, Sequence[UsageRow]]:
-        rows = []
+        rows: list[Sequence[Any]] = []
         for part in _parts(quotas):
             values, size = listed("quota", part)
             rows += await self._client.read(values, statements.usage, size)
@@ -61,7 +62,7 @@ class SQLQueue(Claims, Ticks):
         await self._client.write({}, statements.quota_removal)
 
     async def read_ticks(self, schedules: Sequence[str]) -> tuple[int, Mapping[str, int]]:
-        rows = []
+        rows: list[Sequence[Any]] = []
         for part in _parts(schedules):
             values, size = listed("schedule", part)
             rows += await self._client.read(values, statements.ticks, size)

@@ -41,7 +41,9 @@ def waiting(threads: sa.FromClause, graph: Expression, version: Expression, *col
     statuses: list[Expression] = [sa.literal_column(f"'{status}'") for status in WAITING]
     # As a CASE, so that the planner sees no way through an index of statuses.
     fits = sa.case((threads.c.status.in_(statuses), threads.c.version <= version), else_=sa.false())
-    found = sa.select(*columns).where(threads.c.graph == graph, threads.c.due_at.is_not(None), threads.c.lease.is_(None))
+    found = sa.select(*columns).where(
+        threads.c.graph == graph, threads.c.due_at.is_not(None), threads.c.lease.is_(None)
+    )
     return found.where(fits).order_by(threads.c.lane, threads.c.due_at, threads.c.uid).correlate_except(threads)
 
 
@@ -88,7 +90,9 @@ def usage(sql: Statements, size: int) -> sa.ClauseElement:
     own = places.c.quota == quotas.c.quota
     held = sa.select(sa.func.count()).where(own, places.c.ends_at == ZERO, is_held(sql, places)).scalar_subquery()
     first = sa.select(places).where(own, places.c.ends_at > sql.now).order_by(places.c.ends_at, places.c.number)
-    number, end = (first.with_only_columns(places.c[name]).limit(ONE).scalar_subquery() for name in ("number", "ends_at"))
+    number, end = (
+        first.with_only_columns(places.c[name]).limit(ONE).scalar_subquery() for name in ("number", "ends_at")
+    )
     used = held + sa.func.coalesce(quotas.c.taken - number + ONE, ZERO)
     rows = sa.select(quotas.c.quota, quotas.c.taken, used.label("used"), end.label("frees_at"))
     return with_time(sql, rows.where(quotas.c.quota.in_(_names("quota", size))).subquery())

@@ -1,0 +1,36 @@
+"""What `submit` says of a thread's turn."""
+
+from typing import NamedTuple
+
+from ilmek.arguments import checked_delay
+from ilmek.errors import ArgumentError
+from ilmek.runtime.thread.draft import Draft
+from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.commits import required
+from ilmek.storage.details import with_details
+from ilmek.storage.queue.claims import Claims
+from ilmek.storage.queue.lanes import HIGHEST_PRIORITY, priority_of
+
+
+class Turn(NamedTuple):
+    priority: int = 0
+    delay: int | None = None  # microseconds
+
+    def stage(self, draft: Draft) -> None:
+        """Give the thread its priority, which it keeps until it finishes or is submitted again."""
+        if self.priority != priority_of(draft.row):
+            draft.row = with_details(draft.row, priority=self.priority)
+
+    def due_at(self, draft: Draft) -> int | None:
+        """A thread that is queued already keeps its place, unless it was put off."""
+        if self.delay is not None:
+            return draft.now() + self.delay
+        return min(draft.row.due_at or 0, draft.now()) if draft.status == "queued" else None
+
+
+def checked_turn(priority: object, delay: object, store: object) -> Turn:
+    if not isinstance(priority, int) or isinstance(priority, bool) or abs(priority) > HIGHEST_PRIORITY:
+        raise ArgumentError(f"priority must be a whole number within {HIGHEST_PRIORITY:,} of 0, not {priority!r}")
+    if priority and isinstance(store, Checkpointer):
+        required(store, Claims, "submit(priority=)")
+    return Turn(int(priority), None if delay is None else checked_delay(delay, "delay"))
