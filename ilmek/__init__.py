@@ -3,6 +3,7 @@
 from ilmek import events
 from ilmek.errors import (
     ArgumentError,
+    ChildError,
     GraphError,
     IlmekError,
     IncompatibleThreadError,
@@ -56,6 +57,7 @@ __all__ = [
     "Append",
     "ArgumentError",
     "Checkpointer",
+    "ChildError",
     "Command",
     "Context",
     "Graph",

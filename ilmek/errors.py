@@ -60,6 +60,14 @@ class Stopped(IlmekError):
     """The tokens that a stoppable step had emitted when it was cut short. A replay gets the same."""
 
 
+class ChildError(IlmekError):
+    """Raised in a node by `ctx.join` when the child has no final state."""
+
+    thread_id: str = ""
+    status: str = ""
+    """The child's: "error", "aborted", "cancelled" or "deleted"."""
+
+
 class ResumeError(IlmekError):
     """An answer was not taken, and nor was any other of that call. `reason` says why, in one word."""
 

@@ -28,6 +28,7 @@ from ilmek_sql.extensions.events import SQLEvents
 from ilmek_sql.extensions.hints import SQLHintRelay
 from ilmek_sql.extensions.mail.inputs import SQLInputs
 from ilmek_sql.extensions.mail.mailboxes import SQLMailboxes
+from ilmek_sql.extensions.mail.parents import SQLParents
 from ilmek_sql.extensions.pause_records import SQLPauseRecords
 from ilmek_sql.extensions.queue.postgres import PostgresQueue
 from ilmek_sql.extensions.queue.sqlite import SQLiteQueue
@@ -123,6 +124,7 @@ class SQLCheckpointer(Checkpointer):
             SQLMailboxes(self._client),
             SQLInputs(self._client),
             queue(self._client, self.lease, gives_state=bool(tails)),
+            SQLParents(self._client),
             *tails,
         )
 

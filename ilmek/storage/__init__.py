@@ -1,5 +1,6 @@
 """What the author of a backend needs beside `ilmek.Checkpointer`: the port's rows, its extensions, and one error."""
 
+from ilmek.storage.children.parents import Parents
 from ilmek.storage.details import DetailedRow, DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails
 from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
@@ -38,6 +39,7 @@ __all__ = [
     "Loaded",
     "Mailboxes",
     "Order",
+    "Parents",
     "PauseRecords",
     "PauseRow",
     "RowBatches",

@@ -1,14 +1,15 @@
 """What every checkpointer offers its users, written once over the port."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import timedelta
 from typing import Any, Self
 from uuid import UUID
 
 from ilmek.arguments import checked_count, checked_id, checked_name, checked_seconds
-from ilmek.errors import ArgumentError, ThreadStateError
+from ilmek.errors import ArgumentError, IlmekError, ThreadStateError
 from ilmek.state import without_remarks
+from ilmek.storage.children.parents import ENDED, parent_of
 from ilmek.storage.commits import next_revision, read_state, retrying
 from ilmek.storage.damage import check_status, reading
 from ilmek.storage.deltas import last_document
@@ -176,13 +177,19 @@ class Checkpointer(Port):
         return subscribe(self, checked_id(thread_id), types, after)
 
     async def deliver(
-        self, thread_id: str | UUID, name: str, value: object, *, request_id: str | UUID | None = None
+        self,
+        thread_id: str | UUID,
+        name: str,
+        value: object,
+        *,
+        request_id: str | UUID | None = None,
+        by: str | Actor | None = None,
     ) -> bool:
         """Put a signal in a thread's mailbox, even before the thread exists. `False` if `request_id` is a repeat.
 
-        It runs nothing. A thread that waits for it becomes due.
+        It runs nothing. A thread that waits for it becomes due. `by` goes into the journal when it is taken.
         """
-        return await signals.deliver(self, self._local.hints, thread_id, name, value, request_id)
+        return await signals.deliver(self, self._local.hints, thread_id, name, value, request_id, by)
 
     async def cancel(self, thread_id: str | UUID, *, by: str | Actor | None = None) -> None:
         """Cut the thread's run off, wherever it is, and drop its unfinished superstep and its waiting inputs.
@@ -215,6 +222,9 @@ class Checkpointer(Port):
     async def delete_thread(self, thread_id: str | UUID) -> None:
         """Remove all of a thread, if it exists. A run that holds it raises `LeaseLostError`."""
         if (row := await self._row(thread_id)) is not None:
+            if parent_of(row) is not None and row.status not in ENDED:
+                with suppress(IlmekError):  # only a transition wakes its parent; a damaged thread must go all the same
+                    await self.cancel(row.thread_id)
             await retrying(self, self.drop_thread, row.uid)
             self._local.states.put(row.thread_id, None)
             self._tell_holder(row, "was deleted")

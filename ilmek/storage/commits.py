@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from ilmek.errors import StorageError
 from ilmek.logs import log
+from ilmek.storage.children.parents import ENDED, Parents, parent_of
 from ilmek.storage.extensions import Attachment, Attachments, JournalTails
+from ilmek.storage.hints import due_topic, thread_topic
 from ilmek.storage.port import E, Port, TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, ThreadRow, Transition
 
@@ -99,7 +101,13 @@ async def commit(
 
     `by_run` is for the run that takes, holds or releases the thread.
     """
+    parent = parent_of(transition.thread) if transition.thread.status in ENDED else None
+    if parent is not None:
+        attachments = [*attachments, required(store, Parents, "a child thread").nudging(parent.uid)]
     if is_stored := await _write_once(store, transition, attachments):
+        if parent is not None:
+            store._local.hints.send(thread_topic(parent.thread_id))
+            store._local.hints.send(due_topic(parent.graph))
         await store._local.hints.announce(transition.thread, by_run=by_run)
     return is_stored
 

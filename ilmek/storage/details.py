@@ -16,6 +16,7 @@ class ThreadDetails(TypedDict, total=False):
     started_by: str
     assigns: bool  # one of its pauses has had assignees, and so tags that must go when it closes
     stream: dict[str, Any]  # where the stored events of the work under way stand: a `Mark`
+    parent: list[Any]  # of a child: see `Parent`
     inputs: int  # how many inputs have had to wait, which is the number of the latest
     waiting: int  # how many of the latest still do
     turn: int  # the number of the one whose work is under way

@@ -15,7 +15,7 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
 from ilmek.storage.hints import HintRelay
-from ilmek.storage.mail.memory import MemoryInputs, MemoryMailboxes
+from ilmek.storage.mail.memory import MemoryInputs, MemoryMailboxes, MemoryParents
 from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
 from ilmek.storage.queue.memory import MemoryQueue
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
@@ -76,10 +76,11 @@ class InMemoryCheckpointer(Checkpointer):
         self._queue = MemoryQueue(self)
         self._mailboxes = MemoryMailboxes(self._lock, self._now, self._by_id, MemoryAttachment, self._queue.place)
         self._inputs = MemoryInputs(self._lock, MemoryAttachment)
+        self._parents = MemoryParents(self._now, self._by_uid, MemoryAttachment, self._queue.place)
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
-        mail = self._mailboxes, self._inputs
+        mail = self._mailboxes, self._inputs, self._parents
         return (
             _Attachments(self),
             DetailedRows(),

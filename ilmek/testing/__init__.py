@@ -4,7 +4,7 @@ from ilmek.testing.backlogs import BacklogsSuite
 from ilmek.testing.batches import BatchesSuite
 from ilmek.testing.details import DetailsSuite
 from ilmek.testing.events import EventsSuite
-from ilmek.testing.mail import MailboxesSuite, WaitingInputsSuite
+from ilmek.testing.mail import MailboxesSuite, ParentsSuite, WaitingInputsSuite
 from ilmek.testing.pause_records import PauseRecordsSuite
 from ilmek.testing.port import PortSuite
 from ilmek.testing.queue import QueueSuite
@@ -24,6 +24,7 @@ class CheckpointerSuite(
     MailboxesSuite,
     WaitingInputsSuite,
     QueueSuite,
+    ParentsSuite,
 ):
     """Inherit from this in a pytest class, with a `checkpointer` fixture that gives an empty backend.
 

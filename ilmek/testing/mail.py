@@ -1,10 +1,11 @@
-"""The tests of `Mailboxes` and `WaitingInputs`."""
+"""The tests of `Mailboxes`, `WaitingInputs` and `Parents`."""
 
 import asyncio
 import secrets
 from collections.abc import Sequence
 
 from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.children.parents import NUDGED, Parents
 from ilmek.storage.extensions import Attachment, Attachments
 from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
 from ilmek.storage.rows import Transition
@@ -34,7 +35,8 @@ class MailboxesSuite:
         mail, before = offered(checkpointer, Mailboxes), (await checkpointer.read_thread("t1")).now
         for name, value in [("n", "1"), (AWKWARD, AWKWARD), ("n", "2"), ("other", "3"), ("n", "4")]:
             assert await _send(mail, value, name) == ("stored", None)
-        await _send(mail, "5", to="t2")
+        await mail.write_signal("t2", secrets.token_hex(16), "n", "5", request_id=None, limit=9, sender=AWKWARD)
+        assert [row.sender for row in await _waiting(mail, "t2")] == [AWKWARD]
         now, rows = await mail.read_signals("t1", {"n": 0, AWKWARD: 0, "none": 0}, 2)
         assert [(row.name, row.value) for row in rows] == [("n", "1"), (AWKWARD, AWKWARD), ("n", "2")]
         assert before <= rows[0].at < rows[1].at < rows[2].at and before <= now
@@ -166,3 +168,26 @@ class WaitingInputsSuite:
         assert await inputs.read_inputs(1, first=1, limit=9) == expected[1:]
         await checkpointer.drop_thread(1)
         assert await inputs.read_inputs(1, first=1, limit=9) == []
+
+
+class ParentsSuite:
+    async def test_children_move_their_parents_revision_once(self, checkpointer: Checkpointer) -> None:
+        parents, writes = offered(checkpointer, Parents), offered(checkpointer, Attachments)
+        parent = await create(checkpointer, a_thread(stamps="s" * 192))
+        children = [await create(checkpointer, a_thread(uid)) for uid in range(2, 8)]
+        assert not await writes.write_transition(Transition(children[0]), [parents.nudging(1)])
+        assert await writes.write_transition(Transition(next_of(children.pop())), [parents.nudging(99)])
+        assert await stored(checkpointer) == parent
+        ends = [writes.write_transition(Transition(next_of(child)), [parents.nudging(1)]) for child in children]
+        assert all(await asyncio.gather(*ends))
+        assert await stored(checkpointer) == next_of(parent, stamps=NUDGED + "s" * 180)
+
+    async def test_a_child_makes_only_a_waiting_parent_due(self, checkpointer: Checkpointer) -> None:
+        parents = offered(checkpointer, Parents)
+        await create(checkpointer)
+        cases = [("sleeping", None), ("interrupted", FAR_FUTURE), ("sleeping", 5), ("error", None), ("done", None)]
+        for uid, (status, due_at) in enumerate(cases, 2):
+            await create(checkpointer, a_thread(uid, status=status, lease=None, due_at=due_at))
+            await _attach(checkpointer, parents.nudging(uid))
+        _, due = await checkpointer.read_due("g", version=1, limit=9, after=None)
+        assert [row.uid for row in due] == [4, 2, 3] and due[0].due_at == 5

@@ -54,7 +54,7 @@ def renewal_values(renewals: Sequence[Renewal]) -> Values:
 def append(sql: Statements, entries: int, checkpoints: int, changes: Sequence[Shape]) -> sa.ClauseElement:
     gate = _fence(sql).cte("gate")
     return sa.select(gate.c.uid).add_cte(
-        *_inserts(sql, gate, journal=entries, checkpoints=checkpoints), *_changes(gate, changes)
+        *_inserts(sql, gate, journal=entries, checkpoints=checkpoints), *_changes(sql, gate, changes)
     )
 
 
@@ -82,7 +82,7 @@ def transition(
     if closed:
         token = statements.text("closed_token") if closed == SINGLE else sa.any_(_texts("closed_token"))
         parts.append(pauses.delete().where(pauses.c.token == token, sa.exists(gate.select())).cte("closed"))
-    return sa.select(gate.c.uid).add_cte(*parts, *_changes(gate, changes))
+    return sa.select(gate.c.uid).add_cte(*parts, *_changes(sql, gate, changes))
 
 
 def renewals(sql: Statements) -> sa.ClauseElement:
@@ -166,12 +166,12 @@ def _insert(sql: Statements, gate: sa.CTE, part: str, shape: int) -> Insert:
     return statement.on_conflict_do_nothing()
 
 
-def _changes(gate: sa.CTE, shapes: Sequence[Shape]) -> list[sa.CTE]:
-    return [_change(gate, place, shape).cte(f"change_{place}") for place, shape in enumerate(shapes)]
+def _changes(sql: Statements, gate: sa.CTE, shapes: Sequence[Shape]) -> list[sa.CTE]:
+    return [_change(sql, gate, place, shape).cte(f"change_{place}") for place, shape in enumerate(shapes)]
 
 
-def _change(gate: sa.CTE, place: int, shape: Shape) -> Insert | sa.Update | sa.Delete:
-    verb, table, key, columns = shape
+def _change(sql: Statements, gate: sa.CTE, place: int, shape: Shape) -> Insert | sa.Update | sa.Delete:
+    verb, table, key, columns, computed = shape
     parameters, is_allowed = _change_parameters(place, shape), sa.exists(gate.select())
     _, row = _unnested(parameters)
     if verb == "insert":
@@ -182,7 +182,7 @@ def _change(gate: sa.CTE, place: int, shape: Shape) -> Insert | sa.Update | sa.D
     chosen = [is_allowed, in_index, *(table.c[name] == row[name] for name in key)]
     if verb == "delete":
         return table.delete().where(*chosen)
-    return table.update().where(*chosen).values({name: row[name] for name in columns})
+    return table.update().where(*chosen).values({name: row[name] for name in columns} | {**computed(sql)})
 
 
 def _change_parameters(place: int, shape: Shape) -> dict[str, sa.Column[Any]]:

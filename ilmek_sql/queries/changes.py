@@ -4,7 +4,7 @@ Each is harmless to repeat. The changes of one write happen as one, in no order,
 differently. A row has the values of `key` and then those of `columns`, which are text, integers, booleans or bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from ilmek.errors import ArgumentError
 from ilmek.storage.extensions import Attachment
+from ilmek_sql.queries.statements import Expression, Statements
 
 Rows: TypeAlias = Sequence[Sequence[Any]]
 
@@ -23,6 +24,7 @@ class Shape(NamedTuple):
     table: sa.Table
     key: tuple[str, ...]
     columns: tuple[str, ...]
+    computed: Callable[[Statements], Mapping[str, Expression]] = lambda sql: {}  # further columns that an update sets
 
 
 @dataclass(frozen=True, slots=True)

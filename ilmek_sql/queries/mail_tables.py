@@ -32,6 +32,7 @@ def signals(metadata: sa.MetaData, name_type: sa.types.TypeEngine[str]) -> sa.Ta
         sa.Column("value", sa.Text),
         sa.Column("at", sa.BigInteger, nullable=False),
         sa.Column("request_id", name_type),
+        sa.Column("sender", sa.Text),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("reason", sa.Text),
         sa.Index("ilmek_signals_by_request", "thread_id", "request_id", unique=True),

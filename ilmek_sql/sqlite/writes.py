@@ -83,7 +83,7 @@ class Writes:
         for shape, rows in changes.items():
             statement = self._sql.get(_change, shape)
             names = [f"given_{name}" for name in (*shape.key, *shape.columns)]
-            arguments = [statement.arguments(dict(zip(names, row, strict=True))) for row in rows]
+            arguments = [statement.arguments(dict(zip(names, row, strict=True), now=now())) for row in rows]
             self._connection.executemany(statement.sql, arguments)
 
     def _add(self, table: str, uid: int, rows: Sequence[Sequence[object]]) -> None:
@@ -102,14 +102,14 @@ def renewal_values(renewal: Renewal) -> Values:
 
 
 def _change(sql: Statements, shape: Shape) -> sa.ClauseElement:
-    verb, table, key, columns = shape
+    verb, table, key, columns, computed = shape
     given = {name: parameter(f"given_{name}", table.c[name]) for name in (*key, *columns)}
     if verb == "insert":
         return insert(table).values(given).on_conflict_do_nothing()
     chosen = [table.c[name] == given[name] for name in key]
     if verb == "delete":
         return table.delete().where(*chosen)
-    return table.update().where(*chosen).values({name: given[name] for name in columns})
+    return table.update().where(*chosen).values({name: given[name] for name in columns} | {**computed(sql)})
 
 
 def _creation(sql: Statements) -> sa.ClauseElement:

@@ -73,6 +73,7 @@ def _create_mail() -> None:
         sa.Column("value", sa.Text),
         sa.Column("at", sa.BigInteger, nullable=False),
         sa.Column("request_id", name),
+        sa.Column("sender", sa.Text),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("reason", sa.Text),
     )

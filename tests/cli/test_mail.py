@@ -13,9 +13,9 @@ COUNTER = one_node(count)
 
 def test_a_signal_is_shown_from_before_its_thread_until_it_is_taken(cli, database):
     on = {"thread_id": "t", "checkpointer": database.checkpointer}
-    assert "does not exist yet" in cli("signal", "t", "ödeme", '"many"', "--request-id", "r").stdout
+    assert "does not exist yet" in cli("signal", "t", "ödeme", '"many"', "--request-id", "r", "--by", "bank").stdout
     assert cli.json("signal", "t", "ödeme", "1", "--request-id", "r")["delivered"] is False
-    assert 'ödeme  "many"' in cli("show", "t").stdout
+    assert 'ödeme  bank  "many"' in cli("show", "t").stdout
     assert cli.json("show", "t")["mail"]["signals"]["count"] == 1
 
     database.wait(run(COUNTER, **on))

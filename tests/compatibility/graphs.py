@@ -197,6 +197,6 @@ GRAPHS = {
             chain(name, act)
             for name in ("abandoned", "woke", "open race", "withdrawn", "assigned", "retrying", "undoing")
         ),
-        chain("signal", act),
+        *(chain(name, act) for name in ("signal", "joining")),
     )
 }

@@ -85,3 +85,13 @@ async def undoing(ctx):
 @graph_of("signal")
 async def signal(ctx):
     return [*await ctx.drain("note"), await ctx.receive("payment")]
+
+
+@graph_of("joining")
+async def joining(ctx):
+    return (await ctx.join("result", spawned, await ctx.spawn("child", spawned))).log
+
+
+@graph_of("spawned")
+async def spawned(ctx):
+    return [await ctx.receive("payment")]

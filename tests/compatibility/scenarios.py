@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from unittest.mock import patch
 
-from ilmek import Graph, resume
+from ilmek import Graph, recover, resume
 from ilmek.runtime.thread.draft import Draft
 from tests.compatibility import beginnings, new_graphs
 from tests.compatibility.graphs import ERRORS, GRAPHS
@@ -43,6 +43,12 @@ async def answer_by_name(graph, **options):
 
 async def pay(graph, *, thread_id, checkpointer, **options):
     await checkpointer.deliver(thread_id, "payment", "paid")
+
+
+async def finish_the_child(graph, *, thread_id, **options):
+    [child] = [each.value for each in await options["checkpointer"].journal(thread_id) if each.key == "child#0"]
+    await pay(graph, thread_id=child, **options)
+    await recover(new_graphs.spawned, thread_id=child, **options)
 
 
 ORDERED = {"log": ["reserve", "1.50 yes", "book yes"], "effects": ["reserve", "quote", "book yes"]}
@@ -95,6 +101,7 @@ TO_STOP = ["paused", "queued", "failed", "killed in a step", "sleeping"]
 
 # Written with what the release lacks. It must finish each rightly, or refuse it and change nothing.
 ONLY_TODAY = [
+    Scenario("joining", new_graphs.joining, "sleeping", ["paid"], [], unblock=finish_the_child),
     Scenario("signal", new_graphs.signal, "sleeping", ["paid"], [], unblock=pay),
     Scenario("abandoned", new_graphs.abandoned, "interrupted", ["backup", "yes"], ["backup"]),
     Scenario("woke", new_graphs.woke, "interrupted", ["backup", "yes"], ["backup"]),

@@ -64,6 +64,17 @@ async def test_a_request_id_counts_once_and_apart_from_those_of_runs(on, checkpo
     assert (await run(g, request_id="s", **on)).state.log == ["1", "3"]
 
 
+async def test_the_journal_says_who_sent_a_signal(on, checkpointer):
+    async def node(state, ctx):
+        await ctx.receive("n"), await ctx.receive("n"), await ctx.drain("n")
+
+    await run(g := one_node(node), **on)
+    for by in ("bank", None, ilmek.Actor("shop"), "shop"):
+        await checkpointer.deliver("t", "n", 1, by=by)
+    await recover(g, **on)
+    assert [entry.by for entry in await checkpointer.journal("t")] == ["bank", None, "shop"]
+
+
 async def test_a_timeout_goes_by_when_the_signal_was_stored(build, on, checkpointer, clock):
     async def node(state, ctx):
         try:

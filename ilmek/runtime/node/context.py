@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeVarTuple, overload
 from pydantic_core import from_json
 from typing_extensions import TypeVar
 
-from ilmek.arguments import checked_delay, checked_seconds
+from ilmek.arguments import checked_delay, checked_id, checked_seconds
 from ilmek.errors import ArgumentError, GraphError
 from ilmek.graphs.compiled import Graph, S, check_graph
 from ilmek.graphs.control import Retry
 from ilmek.runtime.node.attempt import Attempt, current_attempt, current_step
 from ilmek.runtime.node.operations.calls import SubgraphCall
+from ilmek.runtime.node.operations.mail.children import Join, spawner
 from ilmek.runtime.node.operations.mail.signals import Drain, Receipt, Receive
 from ilmek.runtime.node.operations.races import Race, first_of
 from ilmek.runtime.node.operations.sagas import Saga
@@ -255,6 +256,23 @@ class Context(Generic[Deps]):
         """Run another graph inside this task, as durably as this one, and give its final state."""
         check_graph(graph)
         return SubgraphCall(self._attempt, key, graph, input).awaitable()
+
+    def spawn(self, key: str, graph: Graph[Any], input: object = None) -> Coroutine[Any, Any, str]:
+        """Queue a thread of its own for any worker, exactly once and with this thread's labels, and give its id."""
+        self._require_checkpointer("ctx.spawn")
+        check_graph(graph)
+        return Step(self._attempt, key, spawner(self._attempt, graph), (graph.name, input), str).awaitable()
+
+    def join(self, key: str, graph: Graph[S], child: str) -> Coroutine[Any, Any, S]:
+        """Give the final state of a child of this thread. Until it has one, the run ends as `sleeping`.
+
+        Raises `ChildError` instead if the child failed, or was cancelled or deleted.
+        """
+        self._require_checkpointer("ctx.join")
+        check_graph(graph)
+        return Join(
+            self._attempt, key, graph, checked_id(child, "the child's id, which `await ctx.spawn` gives,")
+        ).awaitable()
 
     def race(self, branches: Mapping[K, Awaitable[Any]]) -> Race[K]:
         """Await branches together: `async with ctx.race({...}) as race`, then `async for name, value in race`.

@@ -5,6 +5,7 @@ import logging
 from ilmek.logs import log
 from ilmek.metrics.instruments import current_metrics
 from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.mail.arrivals import due_for_mail
 from ilmek.runtime.thread.publishing.marking import with_events
 from ilmek.runtime.thread.views import finished_as
 from ilmek.storage.checkpointer import Checkpointer, local_of
@@ -23,15 +24,15 @@ from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
 from ilmek.storage.streams.endings import commit_cutting_off
 
-_PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.SIGNAL, kinds.CHECKPOINT})
+_PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.SIGNAL, kinds.JOINED, kinds.CHECKPOINT})
 
 
 def standing_of(draft: Draft, work: Work, *, is_held: bool = False) -> Standing:
     journal, has_tasks = draft.journal, bool(draft.head.tasks)
     due_at = draft.row.due_at if work is work_of(draft.status) else None
     deadline = journal.first_deadline()
-    if journal.mail_waits and due_at is not None and due_at <= draft.now():  # mail may have made it due
-        deadline = due_at
+    if journal.mail_waits and (for_mail := due_for_mail(draft, due_at)) is not None:
+        deadline = min(for_mail, deadline or for_mail)
     has_inputs = "waiting" in details_of(draft.row) and draft.fork is None
     return standing(Facts(work, draft.now(), due_at, is_held, has_tasks, bool(journal.tokens), deadline, has_inputs))
 

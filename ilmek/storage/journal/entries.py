@@ -5,7 +5,7 @@ value. Details that are only `call`, as most are, are stored as that text. Reade
 """
 
 import sys
-from typing import NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 from pydantic_core import from_json, to_json
 
@@ -46,6 +46,7 @@ class Details(TypedDict, total=False):
     handles: bool  # it was begun while the node was handling that failure
     in_order: bool  # it was given up before that failure came
     stopped: bool  # the task's result is no return, but the stop's doing
+    child: list[Any]  # a joined child's status, graph and version
     held: list[str]  # the keys of its signals, which stay in the mailbox until the node has been given them
     since: int  # the `seq` at which a task halted
 

@@ -80,7 +80,7 @@ class Journal:
         self.open[address] = wait
         if wait.token:
             self.tokens[wait.token], self._pauses[address], self._is_sorted = address, wait, False
-        elif wait.signal:
+        elif wait.signal or wait.child:
             self.mail_waits[address] = wait
         if wait.deadline is not None:
             self._deadlines[address] = wait.deadline

@@ -19,6 +19,8 @@ STOPPED: Final = "stopped"  # an operation of any kind that raised `Stopped`, wi
 RECEIVING: Final = "receiving"  # a wait for a signal
 SIGNAL: Final = "signal"
 DRAINED: Final = "drained"  # the list of all signals of one name
+JOINING: Final = "joining"  # a wait for a child
+JOINED: Final = "joined"  # its final state, or else its error
 UNDOING: Final = "undoing"  # a saga's final failure, with the keys of its undos
 
 # How a task ended, under the key OUTCOME, while its superstep is unfinished.
@@ -47,9 +49,10 @@ PAUSE_KINDS: Final = frozenset({PAUSE, ANSWER, TIMEOUT, WITHDRAWN})
 TIMER_KINDS: Final = frozenset({TIMER, SLEPT, WITHDRAWN})
 RECEIVE_KINDS: Final = frozenset({RECEIVING, SIGNAL, TIMEOUT, WITHDRAWN})
 DRAIN_KINDS: Final = frozenset({DRAINED, WITHDRAWN})
-MAIL_KINDS: Final = RECEIVE_KINDS | DRAIN_KINDS
-OPEN_KINDS: Final = frozenset({PAUSE, TIMER, RECEIVING})  # their value is a `Wait`
-ENDING_KINDS: Final = frozenset({ANSWER, TIMEOUT, SLEPT, SIGNAL})  # what came for a wait from outside
+JOIN_KINDS: Final = frozenset({JOINING, JOINED, FAILURE, WITHDRAWN})
+MAIL_KINDS: Final = RECEIVE_KINDS | DRAIN_KINDS | JOIN_KINDS
+OPEN_KINDS: Final = frozenset({PAUSE, TIMER, RECEIVING, JOINING})  # their value is a `Wait`
+ENDING_KINDS: Final = frozenset({ANSWER, TIMEOUT, SLEPT, SIGNAL, JOINED})  # what came for a wait from outside
 SAGA_KINDS: Final = frozenset({UNDOING})
 KEYED_KINDS: Final = STEP_KINDS | CALL_KINDS | PAUSE_KINDS | TIMER_KINDS | MAIL_KINDS | SAGA_KINDS | {STOPPED}
 ASIDE_KINDS: Final = frozenset({EXEMPT, HEARD, REPORT, SIGNED, STOP})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 from pydantic_core import from_json, to_json
 
 # Fields that the first release does not know. It refuses the thread, and so takes no answer that it cannot check.
-_NEWER = ("eager", "code", "assignees", "exclude", "signed", "signal")
+_NEWER = ("eager", "code", "assignees", "exclude", "signed", "signal", "child")
 
 
 class Wait(NamedTuple):
@@ -29,6 +29,7 @@ class Wait(NamedTuple):
     exclude: Sequence[str] = ()
     signed: bool = False  # the node wants to know who answered
     signal: str = ""  # the name that it waits for
+    child: str = ""  # the id of the thread that it waits for
 
     def dump(self) -> str:
         fields = self._asdict()

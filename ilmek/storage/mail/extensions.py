@@ -15,6 +15,7 @@ class SignalRow(NamedTuple):
     value: str
     at: int  # when it was stored; within a mailbox, later than every signal that was committed before it
     reason: str | None = None  # why it was set aside, if it was
+    sender: str | None = None
 
 
 class Delivery(NamedTuple):
@@ -35,7 +36,15 @@ class Mailboxes(Extension):
 
     @abstractmethod
     async def write_signal(
-        self, thread_id: str, key: str, name: str, value: str, *, request_id: str | None, limit: int
+        self,
+        thread_id: str,
+        key: str,
+        name: str,
+        value: str,
+        *,
+        request_id: str | None,
+        limit: int,
+        sender: str | None = None,
     ) -> Delivery:
         """Add a signal, unless the mailbox knows its `request_id` or has `limit` waiting. A known `key` is "stored".
 

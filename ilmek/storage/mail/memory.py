@@ -1,4 +1,4 @@
-"""Mailboxes and waiting inputs for the backend that keeps threads in this process."""
+"""Mailboxes, waiting inputs and parents for the backend that keeps threads in this process."""
 
 import heapq
 import threading
@@ -9,6 +9,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, Protocol
 
+from ilmek.storage.children.parents import NUDGED, Parents, is_nudged
 from ilmek.storage.commits import STAMP_LENGTH, STAMPS_KEPT
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
@@ -50,7 +51,15 @@ class MemoryMailboxes(Mailboxes):
         self._places: dict[str, tuple[_Mailbox, str]] = {}  # each waiting signal's mailbox and name, by key
 
     async def write_signal(
-        self, thread_id: str, key: str, name: str, value: str, *, request_id: str | None, limit: int
+        self,
+        thread_id: str,
+        key: str,
+        name: str,
+        value: str,
+        *,
+        request_id: str | None,
+        limit: int,
+        sender: str | None = None,
     ) -> Delivery:
         with self._lock:
             box = self._box(thread_id)
@@ -61,24 +70,19 @@ class MemoryMailboxes(Mailboxes):
             if box.count >= limit:
                 return Delivery("full")
             box.count, box.last_at = box.count + 1, max(self._now(), box.last_at + 1)
-            box.waiting.setdefault(name, OrderedDict())[key] = SignalRow(key, name, value, box.last_at)
+            box.waiting.setdefault(name, OrderedDict())[key] = SignalRow(key, name, value, box.last_at, sender=sender)
             box.known[key], self._places[key] = (box.last_at, request_id), (box, name)
             box.requests.add(request_id)
             if name not in box.watched:
                 return Delivery("stored")
             box.watched = frozenset()
-            return Delivery("stored", self._ring(self._threads[thread_id], key))
+            thread = self._threads[thread_id]
+            thread.row = _made_due(_stamped(thread.row, key), self._now())
+            self._place(thread.row)
+            return Delivery("stored", thread.row.graph)
 
     def _box(self, thread_id: str) -> _Mailbox:
         return self._boxes.get(thread_id) or self._boxes.setdefault(thread_id, _Mailbox())
-
-    def _ring(self, thread: _Thread, key: str) -> str:
-        row, now = thread.row, self._now()
-        due_at = min(row.due_at or now, now) if row.status in ("sleeping", "interrupted") else row.due_at
-        stamps = (key[:STAMP_LENGTH] + row.stamps)[: STAMP_LENGTH * STAMPS_KEPT]
-        thread.row = row._replace(revision=row.revision + 1, stamps=stamps, due_at=due_at)
-        self._place(thread.row)
-        return row.graph
 
     async def write_watch(self, thread_id: str, lease: str, names: Collection[str]) -> bool:
         with self._lock:
@@ -187,3 +191,29 @@ class MemoryInputs(WaitingInputs):
     def drop_thread(self, row: ThreadRow) -> None:
         """Called under the lock."""
         self._inputs.pop(row.uid, None)
+
+
+class MemoryParents(Parents):
+    def __init__(
+        self, now: Callable[[], int], threads: Mapping[int, _Thread], attach: Attach, place: Callable[[ThreadRow], None]
+    ) -> None:
+        self._now, self._threads, self._attach, self._place = now, threads, attach, place
+
+    def nudging(self, uid: int) -> Attachment:
+        def nudge() -> None:
+            if (thread := self._threads.get(uid)) is not None:
+                thread.row = _made_due(
+                    thread.row if is_nudged(thread.row) else _stamped(thread.row, NUDGED), self._now()
+                )
+                self._place(thread.row)
+
+        return self._attach(nudge)
+
+
+def _stamped(row: ThreadRow, stamp: str) -> ThreadRow:
+    stamps = (stamp[:STAMP_LENGTH] + row.stamps)[: STAMP_LENGTH * STAMPS_KEPT]
+    return row._replace(revision=row.revision + 1, stamps=stamps)
+
+
+def _made_due(row: ThreadRow, now: int) -> ThreadRow:
+    return row._replace(due_at=min(row.due_at or now, now)) if row.status in ("sleeping", "interrupted") else row

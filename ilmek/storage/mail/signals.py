@@ -9,6 +9,7 @@ from ilmek.state import encode_answer
 from ilmek.storage.commits import required, retrying
 from ilmek.storage.hints import Hints, due_topic, thread_topic
 from ilmek.storage.mail.extensions import Mailboxes
+from ilmek.storage.people.actors import checked_actor
 from ilmek.storage.port import Port
 
 MAX_SIGNALS = 10_000
@@ -16,13 +17,24 @@ _PAGE = 500
 _KEYS_KEPT = 3600.0  # seconds beyond a lease; a sender whose reply was lost finds its signal by the key
 
 
-async def deliver(port: Port, hints: Hints, thread_id: object, name: object, value: object, request_id: object) -> bool:
+async def deliver(
+    port: Port, hints: Hints, thread_id: object, name: object, value: object, request_id: object, by: object
+) -> bool:
     mailboxes = required(port, Mailboxes, "deliver")
     thread_id, name = checked_id(thread_id), checked_name(name, "a signal's name")
     request_id = None if request_id is None else checked_id(request_id, "request id")
+    sender = actor.id if (actor := checked_actor(by)) else None
     text, key = encode_answer(value, True, f'the value of signal "{name}"'), secrets.token_hex(16)
     outcome, graph = await retrying(
-        port, mailboxes.write_signal, thread_id, key, name, text, request_id=request_id, limit=MAX_SIGNALS
+        port,
+        mailboxes.write_signal,
+        thread_id,
+        key,
+        name,
+        text,
+        request_id=request_id,
+        limit=MAX_SIGNALS,
+        sender=sender,
     )
     if outcome == "full":
         raise LimitError(

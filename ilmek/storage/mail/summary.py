@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from ilmek.state import plain_json
+from ilmek.storage.children.parents import parent_of
 from ilmek.storage.commits import read_state, retrying
 from ilmek.storage.damage import reading
 from ilmek.storage.details import details_of
@@ -31,10 +32,15 @@ async def stored_mail(port: Port, thread_id: str) -> dict[str, Part]:
     if row is not None and row.status not in FINISHED and not is_stopped(row):
         with reading(thread_id):
             waits = Journal(entries).mail_waits
-        awaited = [
-            {"at": to_datetime(wait.created_at), "task": task, "name": wait.signal} for (task, _), wait in waits.items()
-        ]
-        parts["awaited_signals"] = len(awaited), awaited[:_LISTED]
+        for part, field, column in (("awaited_signals", "signal", "name"), ("awaited_children", "child", "thread_id")):
+            awaited = [
+                {"at": to_datetime(wait.created_at), "task": task, column: getattr(wait, field)}
+                for (task, _), wait in waits.items()
+                if getattr(wait, field)
+            ]
+            parts[part] = len(awaited), awaited[:_LISTED]
+    if row is not None and (parent := parent_of(row)) is not None:
+        parts["parent"] = 1, [{"thread_id": parent.thread_id, "graph": parent.graph}]
     if (mailboxes := port.extension(Mailboxes)) is not None:
         for part, set_aside in (("signals", False), ("signals_set_aside", True)):
             count, rows = await retrying(port, mailboxes.read_mailbox, thread_id, set_aside=set_aside, limit=_LISTED)
@@ -47,7 +53,8 @@ async def stored_mail(port: Port, thread_id: str) -> dict[str, Part]:
 
 def _signals(rows: Sequence[SignalRow]) -> list[dict[str, Any]]:
     return [
-        {"at": to_datetime(row.at), "name": row.name, "value": from_json(row.value)} | _reason(row.reason)
+        {"at": to_datetime(row.at), "name": row.name, "by": row.sender, "value": from_json(row.value)}
+        | _reason(row.reason)
         for row in rows
     ]
 

@@ -3,12 +3,14 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
+from ilmek.storage.children.parents import parent_of
 from ilmek.storage.commits import required, retrying
 from ilmek.storage.damage import reading
 from ilmek.storage.deltas import as_snapshot, with_tasks
 from ilmek.storage.people.records import ANSWER_KINDS, PauseRecords
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow
+from ilmek.storage.status import FINISHED
 
 _BATCH = 500
 
@@ -29,8 +31,15 @@ async def expired_threads(port: Port, age: int) -> AsyncIterator[ThreadRow]:
         async for now, row in every_thread(port, status):
             if row.created_at > now - age:
                 break  # the rest were made later still
-            if row.updated_at <= now - age:
+            if row.updated_at <= now - age and not await _may_be_joined(port, row):
                 yield row
+
+
+async def _may_be_joined(port: Port, row: ThreadRow) -> bool:
+    if (parent := parent_of(row)) is None:
+        return False
+    stored = (await retrying(port, port.read_thread, parent.thread_id)).thread
+    return stored is not None and stored.uid == parent.uid and stored.status not in FINISHED
 
 
 def entry_dropper(port: Port, keep_answers: bool) -> Callable[..., Awaitable[int]]:

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from ilmek.storage.mail.summary import Part
 from ilmek_sql.cli.command import Invocation, command
 from ilmek_sql.cli.output import Output
-from ilmek_sql.cli.parameters import json_value
+from ilmek_sql.cli.parameters import by_option, json_value
 from ilmek_sql.cli.text import as_json, timestamp
 
 
@@ -19,14 +19,17 @@ from ilmek_sql.cli.text import as_json, timestamp
 @click.argument("name", metavar="NAME")
 @click.argument("text", metavar="JSON")
 @click.option("--request-id", metavar="ID", help="A second signal with this id is not stored.")
-async def signal(invocation: Invocation, thread_id: str, name: str, text: str, request_id: str | None) -> None:
+@by_option
+async def signal(
+    invocation: Invocation, thread_id: str, name: str, text: str, request_id: str | None, by: str | None
+) -> None:
     """Put a signal in a thread's mailbox, and run nothing.
 
     JSON is a value such as true, 42, '"some text"' or '{"paid": true}', or - to read it from standard input.
     """
     value = json_value(text, "the signal's value")
     async with invocation.checkpointer() as checkpointer:
-        is_stored = await checkpointer.deliver(thread_id, name, value, request_id=request_id)
+        is_stored = await checkpointer.deliver(thread_id, name, value, request_id=request_id, by=by)
         exists = await checkpointer.describe(thread_id) is not None
     if not is_stored:
         said = f'Thread "{thread_id}" has had request "{request_id}" already; nothing was stored.'

@@ -57,7 +57,7 @@ def counting(sql: Statements) -> postgresql.Insert | sqlite.Insert:
 
 def addition(sql: Statements, box: sa.FromClause | None = None) -> postgresql.Insert | sqlite.Insert:
     box = _mailbox(sql) if box is None else box
-    row = {name: text(f"given_{name}") for name in ("key", "name", "value", "request_id")}
+    row = {name: text(f"given_{name}") for name in ("key", "name", "value", "request_id", "sender")}
     row |= {"thread_id": text("thread"), "at": box.c.last_at, "state": literal(WAITING)}
     # SQLite cannot parse an upsert whose SELECT has no WHERE.
     source = sa.select(*row.values()).where(sa.true())
@@ -67,18 +67,20 @@ def addition(sql: Statements, box: sa.FromClause | None = None) -> postgresql.In
 def ringing(sql: Statements, box: sa.FromClause | None = None) -> sa.Update:
     box, threads = _mailbox(sql) if box is None else box, sql.tables.threads
     ended_watch = sa.exists().where(box.c.rung_at == box.c.last_at)
+    stamp = sa.func.substr(text("given_key"), ONE, sa.literal_column(f"{STAMP_LENGTH}"), type_=sa.Text)
+    rung = threads.update().where(threads.c.thread_id == text("thread"), ended_watch)
+    return rung.values(revision=threads.c.revision + ONE, stamps=stamps_after(sql, stamp), due_at=due_if_waiting(sql))
+
+
+def stamps_after(sql: Statements, stamp: Expression) -> Expression:
+    return sa.func.substr(stamp + sql.tables.threads.c.stamps, ONE, sa.literal_column(f"{STAMP_LENGTH * STAMPS_KEPT}"))
+
+
+def due_if_waiting(sql: Statements) -> Expression:
+    threads = sql.tables.threads
     waits = threads.c.status.in_([literal("sleeping"), literal("interrupted")])
     is_not_due = sa.or_(threads.c.due_at.is_(None), threads.c.due_at > sql.now)
-    stamps = sa.func.substr(text("given_key"), ONE, sa.literal_column(f"{STAMP_LENGTH}"), type_=sa.Text)
-    return (
-        threads.update()
-        .where(threads.c.thread_id == text("thread"), ended_watch)
-        .values(
-            revision=threads.c.revision + ONE,
-            stamps=sa.func.substr(stamps + threads.c.stamps, ONE, sa.literal_column(f"{STAMP_LENGTH * STAMPS_KEPT}")),
-            due_at=sa.case((sa.and_(waits, is_not_due), sql.now), else_=threads.c.due_at),
-        )
-    )
+    return sa.case((sa.and_(waits, is_not_due), sql.now), else_=threads.c.due_at)
 
 
 def recount(sql: Statements) -> sa.ClauseElement:

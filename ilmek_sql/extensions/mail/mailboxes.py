@@ -29,9 +29,17 @@ class SQLMailboxes(Mailboxes):
         self._client = client
 
     async def write_signal(
-        self, thread_id: str, key: str, name: str, value: str, *, request_id: str | None, limit: int
+        self,
+        thread_id: str,
+        key: str,
+        name: str,
+        value: str,
+        *,
+        request_id: str | None,
+        limit: int,
+        sender: str | None = None,
     ) -> Delivery:
-        values = {"thread": thread_id, "pattern": f"%{digests([name])}%", "limit": limit}
+        values = {"thread": thread_id, "pattern": f"%{digests([name])}%", "limit": limit, "given_sender": sender}
         values |= {"given_key": key, "given_name": name, "given_value": value, "given_request_id": request_id}
         while True:
             is_added, graph = await self._add(values)

@@ -14,6 +14,7 @@ from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.journal.paths import owner_key
 
 _NAMES = {
+    **dict.fromkeys(kinds.JOIN_KINDS, "a join"),
     **dict.fromkeys(kinds.CALL_KINDS, "a subgraph call"),
     **dict.fromkeys(kinds.STEP_KINDS, "a step"),
     **dict.fromkeys(kinds.DRAIN_KINDS, "a drain"),

@@ -5,19 +5,27 @@ of a race, or a superstep that is dropped before then, takes nothing.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.mail.children import Ending, ended_children, read_endings
 from ilmek.runtime.thread.waits import fire_timers
+from ilmek.storage.children.parents import is_nudged
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
-from ilmek.storage.mail.extensions import InputRow
+from ilmek.storage.journal.waits import Wait
+from ilmek.storage.mail.extensions import InputRow, SignalRow
 from ilmek.storage.mail.reading import MailboxReader
 from ilmek.storage.port import Port
+from ilmek.storage.rows import ThreadRow
+
+_MANY_JOINS = 32
+_WORTH_A_REPLAY = 0.25  # the share of them that must have ended
+_LONGEST_PUT_OFF = 5_000_000  # microseconds
 
 
 class Arrival(NamedTuple):
@@ -27,21 +35,29 @@ class Arrival(NamedTuple):
     value: str
     details: Details
 
+    @classmethod
+    def of_child(cls, address: Address, ending: Ending) -> "Arrival":
+        return cls(
+            ending.at, address, kinds.JOINED, ending.value, Details(child=[ending.status, ending.graph, ending.version])
+        )
+
 
 class Mail:
     """What one call knows of its thread's mail."""
 
     def __init__(self, port: Port, thread_id: str) -> None:
-        self._port, self._thread_id = port, thread_id
+        self.port, self._thread_id = port, thread_id
         self.looked_for: set[Address] = set()
         self.complete_at: int | None = None  # the latest look has seen all that was stored by this time
         self.new_waits: dict[Address, int] = {}  # each with the rank from which its node has had no outcome yet
+        self.endings: dict[str, Ending] = {}  # by the child's id
+        self.put_off_until: int | None = None
         self.next_input: InputRow | None = None
         self.taken = 0  # how many signals this run's nodes were given
 
     @cached_property
     def box(self) -> MailboxReader:
-        return MailboxReader(self._port, self._thread_id)
+        return MailboxReader(self.port, self._thread_id)
 
 
 def mail_of(draft: Draft) -> Mail:
@@ -55,28 +71,64 @@ def held_keys(journal: Journal) -> set[str]:
     return {key for keys in journal.held.values() for key in keys}
 
 
+def sent_by(rows: Iterable[SignalRow]) -> Details:
+    senders = {row.sender for row in rows}
+    return Details(by=sender) if len(senders) == 1 and (sender := senders.pop()) else Details()
+
+
 async def look_for_mail(draft: Draft, lease: str | None = None) -> None:
     """Call it before `end_waits`. Given the run's lease, a signal that comes later is sure to refuse its release."""
-    mail, waits = mail_of(draft), draft.journal.mail_waits.copy()
-    wanted = Counter(wait.signal for wait in waits.values())
-    if lease is not None and not waits.keys() <= mail.new_waits.keys():  # a new one may well find its signal there
-        await mail.box.watch(lease, wanted, draft.row.revision)
-    mail.complete_at = await mail.box.read(wanted, held_keys(draft.journal))
-    mail.looked_for = set(waits)
+    mail, waits, began = mail_of(draft), draft.journal.mail_waits.copy(), draft.now()
+    complete_at = put_off_until = None
+    endings: dict[str, Ending] = {}
+    if wanted := Counter(wait.signal for wait in waits.values() if wait.signal):
+        if lease is not None and not waits.keys() <= mail.new_waits.keys():  # a new one may find its signal there
+            await mail.box.watch(lease, wanted, draft.row.revision)
+        complete_at = await mail.box.read(wanted, held_keys(draft.journal))
+    if joins := [wait for wait in waits.values() if wait.child]:
+        ended = await ended_children(mail.port, draft.row, {wait.child for wait in joins})
+        if (put_off_until := _put_off_until(joins, ended, draft.now())) is None:
+            endings = await read_endings(mail.port, draft.row, ended)
+        complete_at = complete_at or began
+    mail.looked_for, mail.complete_at, mail.endings, mail.put_off_until = (
+        set(waits),
+        complete_at,
+        endings,
+        put_off_until,
+    )
+
+
+def _put_off_until(joins: Sequence[Wait], ended: Mapping[str, ThreadRow | None], now: int) -> int | None:
+    """A replay costs as much as its node has children. So with many to come, a few that are done wait for more."""
+    if len(joins) < _MANY_JOINS or not 0 < len(ended) < len(joins) * _WORTH_A_REPLAY:
+        return None
+    done = [row.updated_at for row in ended.values() if row is not None and row.status == "done"]
+    if len(done) < len(ended) or any(wait.eager and wait.child in ended for wait in joins):
+        return None
+    return until if (until := min(done) + _LONGEST_PUT_OFF) > now else None
 
 
 def arrivals(draft: Draft) -> list[Arrival]:
     """What the latest look found for the open waits, oldest first."""
-    if not draft.journal.mail_waits or draft.mail is None:
+    if not draft.journal.mail_waits or (mail := draft.mail) is None:
         return []
-    box, held, found = draft.mail.box, held_keys(draft.journal), []
-    queues = {wait.signal: box.free(wait.signal, held) for wait in draft.journal.mail_waits.values()}
+    waits, held, found = draft.journal.mail_waits, held_keys(draft.journal), []
+    queues = {wait.signal: mail.box.free(wait.signal, held) for wait in waits.values() if wait.signal}
     oldest = {name: next(queue, None) for name, queue in queues.items()}
-    for address, wait in draft.journal.mail_waits.items():
-        if (row := oldest[wait.signal]) is not None and not wait.is_due(row.at - 1):
-            found.append(Arrival(row.at, address, kinds.SIGNAL, row.value, Details(held=[row.key])))
+    for address, wait in waits.items():
+        if (ending := mail.endings.get(wait.child)) is not None and address in mail.looked_for:
+            found.append(Arrival.of_child(address, ending))
+        elif (row := oldest.get(wait.signal)) is not None and not wait.is_due(row.at - 1):
+            found.append(Arrival(row.at, address, kinds.SIGNAL, row.value, Details(held=[row.key]) | sent_by([row])))
             oldest[wait.signal] = next(queues[wait.signal], None)
     return sorted(found, key=lambda arrival: arrival.at)
+
+
+def due_for_mail(draft: Draft, due_at: int | None) -> int | None:
+    """When a thread that waits for mail is due, its timers aside. `due_at` is as stored, if it was already waiting."""
+    if is_nudged(draft.row) and any(wait.child for wait in draft.journal.mail_waits.values()):
+        return due_at or draft.now()
+    return due_at or (draft.mail.put_off_until if draft.mail else None)
 
 
 def end_waits(draft: Draft, answers: Sequence[Entry] = ()) -> list[Entry]:

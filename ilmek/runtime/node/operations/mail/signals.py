@@ -23,7 +23,7 @@ from ilmek.runtime.node.operations.ordering import cancel_again
 from ilmek.runtime.node.operations.waits import new_wait
 from ilmek.runtime.node.replay.keys import never_awaited
 from ilmek.runtime.scope.scopes import Halt
-from ilmek.runtime.thread.mail.arrivals import held_keys, mail_of
+from ilmek.runtime.thread.mail.arrivals import held_keys, mail_of, sent_by
 from ilmek.state import codec_for
 from ilmek.storage.commits import required
 from ilmek.storage.journal import kinds
@@ -98,13 +98,16 @@ class Taking(Operation):
             await mail_of(draft).box.read({self._name: count}, held_keys(draft.journal))
         return list(islice(mail_of(draft).box.free(self._name, held_keys(draft.journal)), count))
 
-    async def _commit(self, kind: str, value: str, keys: list[str]) -> Entry:
+    async def _commit(self, kind: str, value: str, rows: Sequence[SignalRow]) -> Entry:
         """Record the outcome. A timeout that comes during the write is put off, or it would lose the signals."""
         attempt, draft, cancelling = self.attempt, self._draft, self._runner.cancelling()
         self._is_alone = self._is_alone and attempt.branches.are_done()
+        keys, details = [row.key for row in rows], sent_by(rows)
         if self._is_alone:
             self._take(keys)
-        entry = draft.record(*self._address, kind, value, None if self._is_alone or not keys else {"held": keys})
+        elif keys:
+            details["held"] = keys
+        entry = draft.record(*self._address, kind, value, details)
         try:
             await attempt.run.writer.flush()
         except asyncio.CancelledError as cancellation:
@@ -144,7 +147,7 @@ class Receive(Taking):
         with self.attempt.turns.held():
             while rows := await self._read(1):
                 if self._fits(rows[0]):
-                    return await self._commit(kinds.SIGNAL, rows[0].value, [rows[0].key])
+                    return await self._commit(kinds.SIGNAL, rows[0].value, rows)
         self._draft.record(*self._address, kinds.RECEIVING, wait.dump())
         return None
 
@@ -197,7 +200,7 @@ class Drain(Taking):
         with attempt.turns.held():
             rows = [row for row in await self._read(2 * MAX_SIGNALS) if self._fits(row)]
             text = f"[{','.join(row.value for row in rows)}]"
-            entry = await self._commit(kinds.DRAINED, text, [row.key for row in rows])
+            entry = await self._commit(kinds.DRAINED, text, rows)
         return await self._replay(entry)
 
     def replay(self, entry: Entry) -> list[Any]:

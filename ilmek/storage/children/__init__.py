@@ -1,0 +1,1 @@
+"""The link from a spawned thread to its parent."""
