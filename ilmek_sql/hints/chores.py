@@ -5,6 +5,8 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+_GRACE = 0.25  # seconds; asyncpg logs an error if it is cancelled while it connects
+
 
 class Chore:
     """Runs `work` when asked, never twice at once. `work` gives the seconds until its next turn, or `None`."""
@@ -39,9 +41,12 @@ class Chore:
     async def close(self) -> None:
         self._is_closed = True
         self._cancel_timer()
-        if self.task is not None:
-            self.task.cancel()
-            await asyncio.wait([self.task])
+        if (task := self.task) is not None:
+            try:
+                await asyncio.wait([task], timeout=_GRACE)
+            finally:
+                task.cancel()
+            await asyncio.wait([task])
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:

@@ -19,7 +19,8 @@ from ilmek import (
 )
 from ilmek.storage import StoredEvents
 from ilmek.storage.streams import retention
-from tests.streams.support import outline, publishing, saying, stored, take, text_of
+from tests.streams.support import all_stored, outline, publishing, saying, stored, take, text_of
+from tests.support.clock import lapse
 from tests.support.graphs import Gate, one_node, until
 
 HELLO = publishing(saying("hello"))
@@ -146,22 +147,50 @@ async def test_a_threads_own_cursor_is_never_too_old(clock, on, checkpointer):
         assert outline(await stored(checkpointer, after=cursor)) == ["run_start", "done"]
 
 
-async def test_nor_is_it_during_a_long_run_that_took_over(clock, on, checkpointer):
-    gate = Gate()
-    g = publishing(saying("one", gate))
-    await run(g, **on).submit()
-    task = await gate.hold(Worker(g, checkpointer).advance("t"))
-    task.cancel()
-    await asyncio.wait([task])
-    gate.reached.clear()
-    task = await gate.hold(recover(g, **on))
+@pytest.mark.parametrize("by_worker", [False, True])
+async def test_nor_is_it_during_a_long_run_that_took_over(clock, on, checkpointer, by_worker):
+    gates = [Gate(), Gate()]
+    dying, g = (publishing(saying("one", gate)) for gate in gates)
+    tasks = [await gates[0].hold(run(dying, **on))]
+    await lapse(checkpointer)
+    tasks.append(await gates[1].hold(Worker(g, checkpointer).serve() if by_worker else recover(g, **on)))
+    assert (await get_thread(g, **on)).cursor == 0
     clock.advance(timedelta(days=2))
     await checkpointer.prune()
     thread = await get_thread(g, **on)
-    gate.opened.set()
-    await task
-    for cursor in (thread.cursor, thread.start_cursor):
-        assert outline(await stored(checkpointer, after=cursor)) == ["run_start", "done"]
+    for gate in gates:
+        gate.opened.set()
+    try:
+        for cursor in (thread.cursor, thread.start_cursor):
+            assert cursor and outline(await stored(checkpointer, after=cursor)) == ["run_start", "done"]
+    finally:
+        tasks[1].cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def test_a_worker_drops_old_events(clock, on, checkpointer):
+    await run(HELLO, **on)
+    clock.advance(timedelta(hours=25))
+    worker = asyncio.create_task(Worker(one_node(saying(""), name="other"), checkpointer).serve())
+
+    async def are_gone():
+        return not await all_stored(checkpointer)
+
+    try:
+        await until(are_gone)
+    finally:
+        worker.cancel()
+        await asyncio.wait([worker])
+
+
+async def test_wait_thread_waits_for_inputs_that_are_queued(on, checkpointer):
+    await run(HELLO, **on).submit()
+    await run(HELLO, {}, if_busy="enqueue", **on).submit()
+    waiting = asyncio.create_task(wait_thread(HELLO, **on))
+    while (await recover(HELLO, **on)).status != "done":
+        await asyncio.sleep(0.05)
+    assert (await waiting).state.log == ["hello"] * 2
+    assert outline(await all_stored(checkpointer)) == ["run_start", "done"] * 2
 
 
 async def test_wait_thread_waits_through_queues_and_timers_for_a_person(on, checkpointer):

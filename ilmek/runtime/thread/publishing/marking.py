@@ -35,10 +35,14 @@ async def with_events(draft: Draft, row: ThreadRow, *, by_run: bool) -> tuple[Th
 def _marked(draft: Draft, row: ThreadRow) -> ThreadRow:
     """For a claim or a submit. Work that was cut off or handed on keeps the places where its events began."""
     scope, now = draft.head.checkpoint.scope, row.updated_at
-    if mark_of(draft.row) is None or any(each.seq == scope for each in draft.checkpoints):
+    if (
+        draft.row.status not in UNDER_WAY
+        or mark_of(row) is None
+        or any(each.seq == scope for each in draft.checkpoints)
+    ):
         before = new_mark(row.revision if row.lease is None else draft.row.revision, scope)
     else:
-        before = standing_mark(draft.row, scope, now)
+        before = standing_mark(row, scope, now)
     if row.lease is None:
         return with_mark(row, before)
     cursor = before.state_cursor(scope)
