@@ -18,6 +18,11 @@ from ilmek.storage.journal.reports import Failure, failure_of
 _LONGEST_REPLAY = 30.0  # seconds
 
 
+def thread_id_for(graph: Graph[Any], thread_id: str | None, request_id: str | None) -> str:
+    """The thread that a `run` with these options is on. With neither, it is a new one."""
+    return read_options(graph, {"thread_id": thread_id, "request_id": request_id}).thread_id
+
+
 async def stored_failure(checkpointer: Checkpointer, thread_id: str) -> Failure | None:
     """`Thread.failure`, without the graph."""
     loaded = await read_state(checkpointer, thread_id)

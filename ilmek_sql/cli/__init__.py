@@ -13,6 +13,7 @@ from ilmek_sql.cli.commands import (
     runs,
     serving,
     steps,
+    work,
 )
 
 __all__ = ["main"]
@@ -28,13 +29,14 @@ main = Program(
         details.show,
         details.export,
         events.tail,
+        work.run,
         runs.answer,
         mail.signal,
         recovery.recover,
         steps.step,
         runs.stop,
         runs.cancel,
-        runs.worker,
+        work.worker,
         serving.serve,
         deploys.db,
         checks.check,

@@ -66,7 +66,7 @@ def find(option: str, reference: str) -> Any:
     name, _, attribute = reference.partition(":")
     name = os.path.normpath(name).removesuffix(".py").replace(os.sep, ".")  # a file's path works too
     if not attribute or not all(name.split(".")):
-        example = f"shop.workflows:{'graphs' if option == '--app' else option.removeprefix('--')}"
+        example = f"shop.workflows:{'graphs' if option == '--app' else option[2:].replace('-', '_')}"
         raise Failure(f'{option} takes module:attribute, such as {example}, not "{reference}"')
     module = _import(option, name)
     try:

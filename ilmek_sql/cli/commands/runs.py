@@ -1,9 +1,6 @@
-"""`answer`, `stop`, `cancel` and `worker`, which move threads on."""
+"""`answer`, `stop` and `cancel`, which move threads on."""
 
-import asyncio
-import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -12,12 +9,9 @@ import ilmek
 from ilmek_sql.cli.command import Invocation, command, existing_thread
 from ilmek_sql.cli.commands.details import print_pauses
 from ilmek_sql.cli.failures import Failure, held_by_a_run, summary_of
-from ilmek_sql.cli.parameters import COUNT, FINISHED, actor_of, by_option, group_option, json_value, seconds
-from ilmek_sql.cli.text import in_words
+from ilmek_sql.cli.parameters import COUNT, FINISHED, actor_of, by_option, group_option, json_value
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-logger = logging.getLogger("ilmek.cli")
 
 
 def run_options(work: F) -> F:
@@ -124,34 +118,3 @@ async def cancel(invocation: Invocation, thread_id: str, by: str | None) -> None
         status = (await existing_thread(checkpointer, thread_id)).status
     verb = "was already" if before.status in FINISHED else "is"
     invocation.output.result(f'Thread "{thread_id}" {verb} {status}.', thread_id=thread_id, status=status)
-
-
-def _duration_option(name: str, default: str, help: str) -> Callable[[F], F]:
-    return click.option(name, type=seconds, default=default, metavar="DURATION", help=help)
-
-
-@command(app=True, deps=True, log_level=logging.INFO)
-@click.option("--concurrency", type=COUNT, default=10, metavar="N", help="Threads at once.")
-@_duration_option("--grace", "20s", "How long runs may take to finish after a signal.")
-@_duration_option("--poll", "250ms", "How often to look for work.")
-@_duration_option("--lease", "30s", "How long this process keeps its threads if it dies.")
-@click.option("--max-crashes", type=COUNT, default=5, metavar="N", help="Crashes in a row that fail a thread.")
-@run_options
-async def worker(invocation: Invocation, lease: float, **options: Any) -> None:
-    """Run threads that are queued, stalled or due.
-
-    On SIGTERM or Ctrl-C it claims no more, lets its runs finish within --grace, and queues the rest again. A second
-    signal ends the grace at once.
-    """
-    application = invocation.application
-    async with invocation.checkpointer(lease=lease) as checkpointer, application.deps() as deps:
-        serving = asyncio.create_task(ilmek.Worker(application.graphs.values(), checkpointer, deps, **options).serve())
-        logger.info("serving %s", application.graph_names())
-        try:
-            await asyncio.wait([serving])
-        except asyncio.CancelledError:
-            serving.cancel()
-            logger.info("stopping: runs have %s to finish", in_words(options["grace"]))
-        with suppress(asyncio.CancelledError):
-            await serving
-    logger.info("stopped")
