@@ -15,6 +15,7 @@ from ilmek import (
     Send,
     Stopped,
     StorageError,
+    TerminalError,
     ThreadStateError,
     Worker,
     get_thread,
@@ -26,6 +27,7 @@ from ilmek import (
     set_step,
     wait_thread,
 )
+from ilmek_sql import transaction
 from tests.flow.helpers import events_of
 from tests.replay.support import Shop, kinds_in
 from tests.support.graphs import Gate, Log, one_node, side_by_side, until
@@ -321,6 +323,70 @@ async def test_a_failed_thread_does_not_try_its_step_again(build, on, checkpoint
     assert (await checkpointer.describe("t")).status == "queued"
     result = await recover(g, **on)
     assert (result.status, result.state.log, shop.begun) == ("cancelled", ["gave up"], ["charge"])
+
+
+@pytest.mark.parametrize("how", ["saga", "terminal", "bug"])
+async def test_a_thread_that_can_only_fail_again_is_cancelled(build, on, checkpointer, how):
+    shop = Shop(broken=["charge"])
+
+    async def refuse() -> None:
+        raise TerminalError("no")
+
+    async def node(state, ctx):
+        if how == "saga":
+            async with ctx.saga() as saga:
+                saga.undo("release", shop.do, "release")
+                await shop.step(ctx, "charge")
+        await (ctx.step("refuse", refuse) if how == "terminal" else state.missing)
+
+    g = build(node)
+    with pytest.raises((ConnectionError, TerminalError, AttributeError)):
+        await run(g, **on)
+    begun = shop.begun[:]
+    await checkpointer.stop("t")
+    assert ((await recover(g, **on)).status, shop.begun) == ("cancelled", begun)
+
+
+@pytest.mark.parametrize("bug", ["before the saga", "in the handler"])
+async def test_a_bug_that_keeps_it_from_winding_down_stays_a_failure(build, on, checkpointer, bug):
+    shop, bugs = Shop(), {}
+
+    async def node(state, ctx):
+        bugs.get("before the saga", dict)()
+        try:
+            async with ctx.saga() as saga:
+                saga.undo("release", shop.do, "release")
+                await shop.step(ctx, "reserve")
+                await ctx.interrupt("sure?")
+        except Stopped:
+            bugs.get("in the handler", dict)()
+
+    g = build(node)
+    await run(g, **on)
+    bugs[bug] = lambda: 1 / 0
+    for _ in range(2):
+        await checkpointer.stop("t")
+        with pytest.raises(ZeroDivisionError):
+            await recover(g, **on)
+    bugs.clear()
+    assert ((await recover(g, **on)).status, shop.done) == ("cancelled", ["reserve", "release"])
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+async def test_a_transaction_after_the_stop_is_not_begun(on, checkpointer):
+    shop = Shop()
+
+    async def book(session) -> None:
+        shop.begun.append("book")
+
+    async def node(state, ctx):
+        await shop.step(ctx, "charge")
+        with pytest.raises(Stopped):
+            await transaction(ctx, "book", book)
+        await transaction(ctx, "book the refund", book)
+
+    result = await stopped_during(run(one_node(node), **on), checkpointer, shop, "charge")
+    assert (result.status, shop.begun) == ("cancelled", ["charge", "book"])
 
 
 async def test_a_halted_sibling_is_told_while_another_task_is_busy(on, checkpointer):

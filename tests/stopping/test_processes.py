@@ -52,6 +52,18 @@ async def test_a_stop_at_each_point_lets_payments_finish_and_undoes_them_once(ur
     assert seen["commit"] >= 8 and (seen["killed"] >= 8 or not kills)
 
 
+async def test_a_run_that_ends_before_it_is_watched_still_finds_the_stop(url, monkeypatch):
+    monkeypatch.setattr(lease, "_WATCH_FROM", 600)
+
+    async def node(state, ctx):
+        await ctx.step("stop", other.stop, "t")
+        return {"log": ["kept"]}
+
+    async with SQLCheckpointer(url, lease=3600) as checkpointer, SQLCheckpointer(url) as other:
+        result = await run(one_node(node), thread_id="t", checkpointer=checkpointer)
+    assert (result.status, result.state.log) == ("cancelled", ["kept"])
+
+
 async def listen(state, ctx):
     print("listening")
     step = ctx.step("talk", asyncio.Event().wait, stoppable=True)

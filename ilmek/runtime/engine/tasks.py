@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ilmek.graphs.control import Command, retry_delay
 from ilmek.graphs.routing import Task, resolve
+from ilmek.runtime.engine.stopping import ends_as_stopped
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.context import context_of
 from ilmek.runtime.node.failures.summaries import summary_of
-from ilmek.runtime.node.stopping import is_stop
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
 from ilmek.runtime.scope.scopes import DryRun, Halt, TaskScope
 from ilmek.runtime.scope.tracing import NO_SPAN, span
@@ -103,7 +103,7 @@ async def _attempt(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSu
     try:
         returned = await (attempt.execute() if scope.run.dry is None else _execute_dry(attempt, scope.run.dry))
     except Exception as error:
-        if attempt.keys.stopped_at is None or attempt.keys.violation or not is_stop(error):
+        if not ends_as_stopped(attempt, error):
             raise
         return stopped(scope, head)
     if isinstance(returned, Halt):

@@ -19,6 +19,7 @@ from ilmek.storage.stopping.marks import is_stopped
 
 _LONGEST_RENEWAL_GAP = 2.0  # without a lookout, also how long a quiet run takes to notice `cancel`
 _WATCH_FROM = 0.025  # seconds; a shorter run learns of any change when its release is refused
+_DELAY_PER_RUN, _LONGEST_DELAY = 0.005, 0.5
 
 
 class Lease:
@@ -45,7 +46,16 @@ class Lease:
         """Renew in the background until `close`."""
         if self._store is not None:
             local_of(self._store).holders[self.token] = self
-            self._timer = self._loop.call_later(min(_WATCH_FROM, self._store.lease / 3), self._watch, self._store)
+            self._timer = self._loop.call_later(min(_WATCH_FROM, self._store.lease / 3), self._age, self._store)
+
+    def _age(self, store: Checkpointer) -> None:
+        """Short runs that come in a crowd last longer, and watching them all would slow them further."""
+        crowd = len(local_of(store).holders) - Lookout.count(store)
+        left = self._renewed + min(crowd * _DELAY_PER_RUN, _LONGEST_DELAY, store.lease / 3) - time.monotonic()
+        if left > 0:
+            self._timer = self._loop.call_later(left, self._watch, store)
+        else:
+            self._watch(store)
 
     def _watch(self, store: Checkpointer) -> None:
         """The run is not a short one."""

@@ -37,6 +37,10 @@ Args = TypeVarTuple("Args")
 _KEY = "(saga)"
 
 
+def is_mendable(error: Exception) -> bool:
+    return isinstance(error, _MENDABLE) or (isinstance(error, ExceptionGroup) and bool(error.subgroup(_MENDABLE)))
+
+
 class Undo(Step):
     what, written_as, is_undo = "an undo", "saga.undo", True
 
@@ -133,8 +137,7 @@ class Saga:
         if isinstance(error, asyncio.CancelledError):
             is_refused = attempt.has_ended and not (task and task.cancelling())
             return not is_refused or any(outer.is_closing for outer in block.with_outer())
-        is_mendable = isinstance(error, _MENDABLE) or (isinstance(error, ExceptionGroup) and error.subgroup(_MENDABLE))
-        return isinstance(error, Exception) and not is_mendable
+        return isinstance(error, Exception) and not is_mendable(error)
 
     def _failure(self, block: Block, error: BaseException, *, is_new: bool) -> BaseException | None:
         """What to raise in place of `error`, so that each pass raises the same."""

@@ -19,6 +19,8 @@ from ilmek.storage.rows import ThreadRow
 from ilmek.storage.stopping.batches import RowBatches
 
 _GAP_PER_RUN = 0.002  # seconds; so that polling for very many runs stays a small share of the process's time
+_GAP_AFTER_FAILURE = 0.25
+_LAST_READ = 0.25
 _GATHERING = 0.015  # runs that come within this many seconds share their first read
 
 
@@ -42,6 +44,7 @@ class Lookout:
         self._unread: set[Watched] = set()
         self._read_by = math.inf  # the loop's time
         self._alarm: asyncio.Future[None] | None = None
+        self._is_reading = False
         # An empty context, since the first run's would keep that run in memory.
         self._task = self._loop.create_task(self._look(), context=contextvars.Context())
 
@@ -51,6 +54,12 @@ class Lookout:
         if (store, loop) not in _lookouts:
             _lookouts[store, loop] = cls(store)
         return _lookouts[store, loop]
+
+    @staticmethod
+    def count(store: Checkpointer) -> int:
+        """How many runs are watched on this loop."""
+        lookout = _lookouts.get((store, asyncio.get_running_loop()))
+        return 0 if lookout is None else len(lookout._watches)
 
     def add(self, run: Watched) -> None:
         stack = self._watches[run] = contextlib.ExitStack()
@@ -62,8 +71,12 @@ class Lookout:
         self._unread.discard(run)
         if not self._watches:
             del _lookouts[self._store, self._loop]
-            self._task.cancel()
-            await outlast(self._task)
+            try:
+                if self._is_reading:  # cancelling it would cost a connection
+                    await asyncio.wait([self._task], timeout=_LAST_READ)
+            finally:
+                self._task.cancel()
+                await outlast(self._task)
 
     def _hint(self, run: Watched) -> None:
         if run in self._watches:
@@ -82,16 +95,21 @@ class Lookout:
     async def _look(self) -> None:
         loop = self._loop
         poll_at = loop.time() + self._gap()
-        while True:
+        while self._watches:
+            self._is_reading = False
             while (left := min(poll_at, self._read_by) - loop.time()) > 0:
                 self._alarm = loop.create_future()
                 if not (await asyncio.wait([self._alarm], timeout=left))[0]:
                     break
             polls = poll_at <= max(loop.time(), min(poll_at, self._read_by))
             runs = list(self._watches if polls else self._unread)
-            self._unread, self._read_by = set(), math.inf
-            with contextlib.suppress(StorageError):  # the runs' own writes and renewals deal with an outage
+            self._unread, self._read_by, self._is_reading = set(), math.inf, True
+            try:
                 rows = {row.thread_id: row for row in await self._read(list({run.thread_id for run in runs}))}
+            except StorageError:  # the runs' own writes and renewals deal with an outage
+                for run in self._watches.keys() & runs:
+                    self._read_within(_GAP_AFTER_FAILURE, run)
+            else:
                 for run in runs:
                     if run in self._watches:
                         run.see(rows.get(run.thread_id))
