@@ -139,7 +139,7 @@ class SQLCheckpointer(Checkpointer):
         return await self._read_state(values, at is None)
 
     async def _read_state(self, values: Values, at_head: bool, only_tail: bool = False) -> Loaded:
-        rows = await self._client.read(values, statements.state, at_head, only_tail)
+        rows = await self._client.read_shared(values, statements.state, at_head, only_tail)
         checkpoints, entries = [], []
         for row in rows:
             if row[0] is not None:

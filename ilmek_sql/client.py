@@ -53,6 +53,13 @@ class Client:
         except DRIVER_ERRORS as error:
             raise storage_error(error, self.database) from None
 
+    async def read_shared(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
+        driver = self._drivers.current() or await self.driver()
+        try:
+            return await driver.read_shared(self.sql.get(build, *shape), values)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self.database) from None
+
     async def read_page(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
         driver = await self.driver()
         try:

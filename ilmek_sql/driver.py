@@ -59,6 +59,10 @@ class Driver(ABC):
     @abstractmethod
     def read(self, statement: Statement, values: Values) -> Awaitable[Rows]: ...
 
+    def read_shared(self, statement: Statement, values: Values) -> Awaitable[Rows]:
+        """As `read`, for a statement that gives at least one row, and that concurrent runs all make."""
+        return self.read(statement, values)
+
     async def read_page(self, statement: Statement, values: Values) -> Rows:
         """Read a listing. It may be slower to start than `read`, to be sure of walking its index."""
         return await self.read(statement, values)

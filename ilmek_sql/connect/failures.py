@@ -75,6 +75,11 @@ def is_read_only(error: BaseException) -> bool:
     return _code_of(_driver_error(error)) == _READ_ONLY_STATE
 
 
+def was_rolled_back(error: BaseException) -> bool:
+    """Whether PostgreSQL itself refused a statement. After any other failure, the statement may have committed."""
+    return isinstance(error, asyncpg.PostgresError) and getattr(error, "severity_en", None) == "ERROR"
+
+
 def is_out_of_connections(error: BaseException) -> bool:
     return _code_of(_driver_error(error)) == "53300"
 

@@ -43,6 +43,12 @@ class Connection:
         rows: Rows = await prepared.fetch(*arguments, timeout=timeout)
         return rows
 
+    async def fetch_many(self, sql: str, arguments: Sequence[Sequence[Any]], timeout: float) -> Rows:
+        """The rows of one execution for each item of `arguments`, in one round trip."""
+        prepared = self._prepared.get(sql) or await self._prepare(sql, timeout)
+        rows: Rows = await prepared.fetchmany(arguments, timeout=timeout)
+        return rows
+
     async def fetch_page(self, sql: str, arguments: Sequence[Any], timeout: float) -> Rows:
         if self.is_direct:
             return await self.fetch(sql, arguments, timeout)

@@ -19,6 +19,8 @@ from ilmek_sql.driver import Driver, thread_values
 from ilmek_sql.postgres import writes
 from ilmek_sql.postgres.connection import Connection
 from ilmek_sql.postgres.pool import Method, Pool
+from ilmek_sql.postgres.shared_statements import Write, read_all, write_all
+from ilmek_sql.postgres.sharing import Sharing
 from ilmek_sql.postgres.writes import bind_changes, bind_rows
 from ilmek_sql.queries.changes import Changes, Rows
 from ilmek_sql.queries.statements import Statement, Statements, Values
@@ -45,6 +47,9 @@ class PostgresDriver(Driver):
         self._renewer = Pool(1, partial(self._connect, self._renewal_patience), self.doubt_connections)
         # Listings that are stuck, as behind a lock on the inbox, leave a connection for the runs.
         self._listings = asyncio.Semaphore(max(database.max_connections - 1, 1))
+        self._is_direct = False  # behind a pooler, a shared statement would be planned anew each time, and badly
+        self._shared_writes = Sharing[Write, bool](self._pool, partial(write_all, sql), self.patience, may_cancel=False)
+        self._shared_reads: dict[Statement, Sharing[list[Any], Rows]] = {}
         self._opened: WeakSet[Any] = WeakSet()
         self._unanswered: set[int] = set()  # the uids of transitions that may have committed
 
@@ -78,6 +83,14 @@ class PostgresDriver(Driver):
         arguments = statement.arguments(values)
         return self._pool.run(Connection.fetch, statement.sql, arguments, self.patience, may_cancel=True)
 
+    async def read_shared(self, statement: Statement, values: Values) -> Rows:
+        if (sharing := self._shared_reads.get(statement)) is None:
+            sharing = Sharing(self._pool, partial(read_all, statement), self.patience, may_cancel=True)
+            self._shared_reads[statement] = sharing
+        if self._is_direct and sharing.has_company() and (rows := await sharing.join(statement.arguments(values))):
+            return rows
+        return await self.read(statement, values)
+
     async def read_page(self, statement: Statement, values: Values) -> Rows:
         arguments = statement.arguments(values)
         async with self._listings:
@@ -92,6 +105,29 @@ class PostgresDriver(Driver):
 
     async def transition(self, transition: Transition, duration: int, changes: Changes | None) -> bool:
         uid, values = transition.thread.uid, thread_values(transition, duration)
+        try:
+            shares = not (changes or transition.if_lapsed) and self._has_company()
+            is_stored = shares and await self._share(
+                Write(uid, values, transition.entries, transition.checkpoints, transition)
+            )
+            is_stored = is_stored or bool(await self._transition_alone(transition, values, changes))
+        except DRIVER_ERRORS:
+            self._unanswered.add(uid)
+            raise
+        if uid in self._unanswered:
+            if not is_stored:  # perhaps because the earlier try committed, which the caller will take as durable
+                await self.write(self.sql.get(writes.wait_for_standbys), {"uid": uid})
+            self._unanswered.discard(uid)
+        return is_stored
+
+    def _has_company(self) -> bool:
+        return self._is_direct and self._shared_writes.has_company()
+
+    async def _share(self, write: Write) -> bool:
+        """False means that nothing was stored, and only the write's own statement can say whether it is refused."""
+        return write.is_small() and bool(await self._shared_writes.join(write))
+
+    def _transition_alone(self, transition: Transition, values: Values, changes: Changes | None) -> Awaitable[Rows]:
         statement = self.sql.get(
             writes.transition,
             transition.thread.revision == 1,
@@ -102,16 +138,7 @@ class PostgresDriver(Driver):
             bind_rows(values, "closed", [(token,) for token in transition.closed]),
             bind_changes(values, changes) if changes else (),
         )
-        try:
-            is_stored = bool(await self._write(Connection.fetch, statement, values))
-        except DRIVER_ERRORS:
-            self._unanswered.add(uid)
-            raise
-        if uid in self._unanswered:
-            if not is_stored:  # perhaps because the earlier try committed, which the caller will take as durable
-                await self.write(self.sql.get(writes.wait_for_standbys), {"uid": uid})
-            self._unanswered.discard(uid)
-        return is_stored
+        return self._write(Connection.fetch, statement, values)
 
     async def append(
         self,
@@ -122,6 +149,8 @@ class PostgresDriver(Driver):
         changes: Changes | None,
     ) -> bool:
         values = {"uid": uid, "held": lease}
+        if not changes and self._has_company() and await self._share(Write(uid, values, entries, checkpoints)):
+            return True
         shape = bind_rows(values, "journal", entries), bind_rows(values, "checkpoints", checkpoints)
         if len(entries) + len(checkpoints) == 1 and not changes:
             statement = self.sql.get(writes.lone_row, "journal" if entries else "checkpoints")
@@ -182,6 +211,7 @@ class PostgresDriver(Driver):
         except BaseException:
             connection.raw.terminate()
             raise
+        self._is_direct = connection.is_direct
         self.database.was_writable |= connection.is_writable
         return connection
 

@@ -49,6 +49,11 @@ class Pool:
         finally:
             self._slots.release()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a statement would have to wait for a connection."""
+        return self._slots.locked()
+
     def drop_idle(self) -> None:
         while self._idle:
             self._idle.pop().raw.terminate()

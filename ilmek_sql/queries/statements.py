@@ -152,20 +152,28 @@ def fence(sql: Statements) -> sa.Select[Any]:
     return sa.select(threads.c.uid).where(threads.c.uid == number("uid"), threads.c.lease == text("held"))
 
 
-def new_thread_values(sql: Statements) -> dict[str, Expression]:
-    values = {column.name: parameter(f"threads_{column.name}", column) for column in sql.tables.threads.c}
-    values["due_at"] = sa.case((values["lease"].is_(None), values["due_at"]), else_=sql.now + number("duration"))
-    return values
+def new_thread_values(
+    sql: Statements, given: Callable[[str, Expression], Expression] = parameter
+) -> dict[str, Expression]:
+    """`given` gives the value of this name, for a column like this one."""
+    threads = sql.tables.threads
+    values = {column.name: given(f"threads_{column.name}", column) for column in threads.c}
+    lease_end = sql.now + given("duration", threads.c.due_at)
+    return values | {"due_at": sa.case((values["lease"].is_(None), values["due_at"]), else_=lease_end)}
+
+
+def revised_values(sql: Statements, values: dict[str, Expression]) -> dict[str, Expression]:
+    """What an update sets of `new_thread_values`. A lease that stays keeps its end."""
+    threads = sql.tables.threads
+    due_at = sa.case((threads.c.lease == values["lease"], threads.c.due_at), else_=values["due_at"])
+    return {name: value for name, value in values.items() if name not in _FIXED_AT_CREATION} | {"due_at": due_at}
 
 
 def next_revision(sql: Statements) -> sa.Update:
     threads, values = sql.tables.threads, new_thread_values(sql)
-    values["due_at"] = sa.case((threads.c.lease == values["lease"], threads.c.due_at), else_=values["due_at"])
     one_behind = threads.update().where(threads.c.uid == values["uid"], threads.c.revision == values["revision"] - ONE)
     unless_renewed = sa.or_(sa.not_(sa.bindparam("if_lapsed", None, sa.Boolean)), threads.c.due_at <= sql.now)
-    return one_behind.where(unless_renewed).values(
-        {name: value for name, value in values.items() if name not in _FIXED_AT_CREATION}
-    )
+    return one_behind.where(unless_renewed).values(revised_values(sql, values))
 
 
 def snapshot(sql: Statements) -> sa.ClauseElement:
