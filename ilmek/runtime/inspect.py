@@ -1,6 +1,7 @@
 """Reading a thread and its history, outside a run."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -48,7 +49,9 @@ async def wait_thread(
     thread_id = checked_thread(graph, thread_id, checkpointer)
     seconds = math.inf if timeout is None else checked_seconds(timeout, "timeout")
     hints, give_up = local_of(checkpointer).hints, time.monotonic() + seconds
-    with hints.waiting(thread_topic(thread_id)) as hint:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(hints.settle)
+        hint = stack.enter_context(hints.waiting(thread_topic(thread_id)))
         while row := (await retrying(checkpointer, checkpointer.read_thread, thread_id)).thread:
             check_graph_fits(graph, row)
             if row.status in _AT_REST:

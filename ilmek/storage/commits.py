@@ -11,7 +11,7 @@ from ilmek.errors import StorageError
 from ilmek.logs import log
 from ilmek.storage.children.parents import ENDED, Parents, parent_of
 from ilmek.storage.extensions import Attachment, Attachments, JournalTails
-from ilmek.storage.hints import due_topic, thread_topic
+from ilmek.storage.hints import due_topic, events_topic, thread_topic
 from ilmek.storage.port import E, Port, TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, ThreadRow, Transition
 
@@ -95,7 +95,12 @@ def append(
 
 
 async def commit(
-    store: "Checkpointer", transition: Transition, attachments: Sequence[Attachment] = (), *, by_run: bool = False
+    store: "Checkpointer",
+    transition: Transition,
+    attachments: Sequence[Attachment] = (),
+    *,
+    by_run: bool = False,
+    has_events: bool = False,
 ) -> bool:
     """Write a transition exactly once, and send its hints. False means that another came first, and nothing was stored.
 
@@ -108,6 +113,8 @@ async def commit(
         if parent is not None:
             store._local.hints.send(thread_topic(parent.thread_id))
             store._local.hints.send(due_topic(parent.graph))
+        if has_events:
+            store._local.hints.send(events_topic(transition.thread.thread_id))
         await store._local.hints.announce(transition.thread, by_run=by_run)
     return is_stored
 

@@ -71,10 +71,13 @@ class HintRelay(Extension):
         """Pass it on soon, with others."""
 
     async def flush(self) -> None:
-        """Pass on now what was sent. It waits only briefly, and never fails."""
+        """Pass on now what was sent, unless the process is busy sending. It waits only briefly, and never fails."""
 
     def listen(self, watchers: WatchersByLoop) -> None:
         """Wake this loop's watchers for as long as it has any. Every new revision and stored event must wake them."""
+
+    async def settle(self) -> None:
+        """This loop has no watcher left: wait briefly for what was begun for them."""
 
 
 class Waiter:
@@ -138,15 +141,19 @@ class Hints:
         if self._relay is not None:
             await self._relay.flush()
 
+    async def settle(self) -> None:
+        """Call it after a watch. The loop may be about to stop, and would leave a statement or a socket half done."""
+        if self._relay is not None and asyncio.get_running_loop() not in self._watchers:
+            await self._relay.settle()
+
     async def announce(self, row: ThreadRow, *, by_run: bool) -> None:
-        """For a transition that has committed. A run's own waits for nothing, and gives a hint only if it ends it."""
+        """For a transition that has committed. A run's own gives a hint only if it ends the run."""
         if by_run and row.status == "running":
             return
         self.send(thread_topic(row.thread_id))
         if row.status != "running" and row.due_at is not None and row.due_at - row.updated_at <= _DUE_SOON:
             self.send(due_topic(row.graph))
-        if not by_run or row.status == "queued":
-            await self.flush()
+        await self.flush()
 
     def announce_deletion(self, thread_id: str) -> None:
         self.send(thread_topic(thread_id))

@@ -16,6 +16,10 @@ class SQLHintRelay(HintRelay):
         if link := self._client.hint_link():
             await link.flush()
 
+    async def settle(self) -> None:
+        if link := self._client.hint_link():
+            await link.settle()
+
     def listen(self, watchers: WatchersByLoop) -> None:
         self._client.watchers = watchers  # for a link that is made later, by the watcher's first read
         if link := self._client.hint_link():

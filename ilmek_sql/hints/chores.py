@@ -26,29 +26,35 @@ class Chore:
         """Begin a turn no later than this, or right after the one under way."""
         when = self._loop.time() + seconds
         if not self._is_closed and (self._timer is None or when < self._timer.when()):
-            self._cancel_timer()
+            self.cancel_timer()
             self._timer = self._loop.call_at(when, self._on_time, context=contextvars.Context())
 
     def begin(self) -> None:
         """Begin a turn now, unless one is under way."""
         if self.task is None and not self._is_closed:
-            self._cancel_timer()
+            self.cancel_timer()
             self._is_owed = False
             self.task = self._loop.create_task(self._work(), context=contextvars.Context())
             self.task._log_destroy_pending = False  # type: ignore[attr-defined]
             self.task.add_done_callback(self._on_done)
 
+    async def finish(self) -> None:
+        """Wait briefly for the turn under way."""
+        if self.task is not None:
+            await asyncio.wait([self.task], timeout=_GRACE)
+
     async def close(self) -> None:
         self._is_closed = True
-        self._cancel_timer()
-        if (task := self.task) is not None:
-            try:
-                await asyncio.wait([task], timeout=_GRACE)
-            finally:
+        self.cancel_timer()
+        try:
+            await self.finish()
+        finally:
+            if (task := self.task) is not None:
                 task.cancel()
+        if task is not None:
             await asyncio.wait([task])
 
-    def _cancel_timer(self) -> None:
+    def cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None

@@ -38,6 +38,11 @@ class PollingLink(HintLink):
         if self._polls.is_idle:
             self._polls.within(FIRST_GAP)
 
+    async def settle(self) -> None:
+        await self._polls.finish()
+        if not self.watchers.callbacks:
+            self._polls.cancel_timer()
+
     async def close(self) -> None:
         """Watchers that are left then read, which opens the database again."""
         await self._polls.close()

@@ -18,7 +18,8 @@ from ilmek_sql.hints.chores import Chore
 from ilmek_sql.queries.statements import Statements, text
 
 _SPACING = 0.02  # seconds between statements, unless a caller flushes
-_MOST_FLUSHES, _FLUSH_PERIOD = 5, 0.1  # more are left to the spacing, so that a loop of submits pays little
+# After this many statements in a period nobody waits for one, so that a busy process pays next to nothing.
+_MOST_FLUSHES, _FLUSH_PERIOD = 5, 0.15
 _LONGEST_FLUSH = 1.0
 _DIGESTS_IN_A_PAYLOAD = 400  # which must be under 8,000 bytes
 _MOST_UNSENT = 10_000
@@ -32,8 +33,7 @@ class Notifier:
         self.name = os.urandom(8).hex()
         self._driver = driver
         self._unsent: dict[Topic, None] = {}
-        self._sent_at = 0.0
-        self._flushed_at = deque([-_FLUSH_PERIOD], maxlen=_MOST_FLUSHES)
+        self._sent_at = deque([-_FLUSH_PERIOD], maxlen=_MOST_FLUSHES)
         self._sends = Chore(self._send)
         self._sent_by: object = None  # the task that last took what was unsent
 
@@ -41,11 +41,10 @@ class Notifier:
         if len(self._unsent) < _MOST_UNSENT:
             self._unsent[topic] = None
         if self._sends.is_idle:
-            self._sends.within(self._sent_at + _SPACING - time.monotonic())
+            self._sends.within(self._sent_at[-1] + _SPACING - time.monotonic())
 
     async def flush(self) -> None:
-        if (now := time.monotonic()) - self._flushed_at[0] >= _FLUSH_PERIOD:
-            self._flushed_at.append(now)
+        if time.monotonic() - self._sent_at[0] >= _FLUSH_PERIOD:
             await self._send_now()
 
     async def _send_now(self) -> None:
@@ -68,7 +67,8 @@ class Notifier:
         await self._driver.read(self._driver.sql.get(_notification), {"channel": channel, "payload": payload})
 
     async def _send(self) -> float | None:
-        topics, self._unsent, self._sent_at = self._unsent, {}, time.monotonic()
+        topics, self._unsent = self._unsent, {}
+        self._sent_at.append(time.monotonic())
         self._sent_by = self._sends.task
         digests = [] if self._driver.closed else [topic.digest() for topic in topics]
         try:
@@ -79,7 +79,7 @@ class Notifier:
         except asyncio.CancelledError:  # the loop is ending, and `close` comes next
             self._unsent |= topics
             raise
-        return self._sent_at + _SPACING - time.monotonic() if self._unsent else None
+        return self._sent_at[-1] + _SPACING - time.monotonic() if self._unsent else None
 
 
 def notification_of(schema: str | None, topics: Iterable[Topic]) -> sa.Select[tuple[object]]:

@@ -23,6 +23,8 @@ from ilmek_sql.queries.statements import Statements
 _LONGEST_GAP_UNHEARD, _GAP_HEARD = 0.25, 2.0
 _PROBE_GAP, _PROBE_PATIENCE = 15.0, 5.0
 _FIRST_RETRY, _LONGEST_RETRY, _RETRY_BEHIND_POOLER = 0.1, 10.0, 300.0
+# Every run watches its thread, and most are too short to be worth a connection.
+_LOOKS_BEFORE_LISTENING = 50
 
 
 class PostgresLink(PollingLink):
@@ -34,6 +36,7 @@ class PostgresLink(PollingLink):
         self._raw: Any = None  # the asyncpg connection that listens
         self._echo: asyncio.Future[None] | None = None
         self._probes = Chore(self._keep_listening)
+        self._looks = 0
         self._gap, self._retry = FIRST_GAP, _FIRST_RETRY
 
     def send(self, topic: Topic) -> None:
@@ -41,6 +44,10 @@ class PostgresLink(PollingLink):
 
     async def flush(self) -> None:
         await self._notifier.flush()
+
+    async def settle(self) -> None:
+        await self._probes.finish()
+        await super().settle()
 
     async def close(self) -> None:
         try:
@@ -52,7 +59,9 @@ class PostgresLink(PollingLink):
 
     async def _look(self, topics: Sequence[Topic]) -> float:
         """Even where hints are heard, one is lost when its sender dies first. Workers have a poll of their own."""
-        if self._probes.is_idle:
+        self._looks += 1
+        is_brief = self._looks <= _LOOKS_BEFORE_LISTENING and all(topic.kind == "thread" for topic in topics)
+        if self._probes.is_idle and not is_brief:
             self._probes.begin()
         marks: dict[Topic, object] = {}
         for kind in ("thread", "events"):
@@ -60,7 +69,7 @@ class PostgresLink(PollingLink):
                 rows = await self._driver.read(self._driver.sql.get(_marks, kind), {"names": names})
                 marks |= {Topic(kind, name): (uid, mark) for name, uid, mark in rows}
         has_news = self._compare([topic for topic in topics if topic.kind != "due"], marks)
-        self._gap = FIRST_GAP if has_news else min(self._gap * 1.2, _LONGEST_GAP_UNHEARD)
+        self._gap = FIRST_GAP if has_news or is_brief else min(self._gap * 1.2, _LONGEST_GAP_UNHEARD)
         return _GAP_HEARD if self.is_heard else self._gap
 
     async def _keep_listening(self) -> float | None:

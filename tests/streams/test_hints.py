@@ -11,10 +11,11 @@ from ilmek import recover, run
 from ilmek.storage.checkpointer import local_of
 from ilmek.storage.hints import due_topic, thread_topic
 from ilmek_sql import SQLCheckpointer
-from ilmek_sql.hints import notifier
+from ilmek_sql.hints import chores, notifier
 from tests.sql.helpers import counter, sessions
+from tests.streams.support import publishing
 from tests.support.databases import query
-from tests.support.graphs import until
+from tests.support.graphs import one_node, until
 from tests.support.processes import child
 
 LISTENS = "query LIKE 'LISTEN%'"
@@ -108,6 +109,21 @@ async def test_a_checkpointer_that_has_listened_is_freed_when_dropped(url):
         gc.enable()
 
 
+@pytest.mark.parametrize("seconds", [0, 0.05, 0.2])
+def test_a_call_leaves_no_task_on_a_loop_that_then_stops(url, seconds, monkeypatch):
+    monkeypatch.setattr(chores, "_GRACE", 60)
+    monkeypatch.setattr(notifier, "_MOST_FLUSHES", 1000)
+
+    async def nap(state):
+        await asyncio.sleep(seconds)
+
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        store = SQLCheckpointer(url)
+        for g in (one_node(nap), publishing(nap)):
+            runner.run(run(g, checkpointer=store))
+            assert [task for task in asyncio.all_tasks(runner.get_loop()) if "hints" in repr(task)] == []
+
+
 async def test_a_submit_notifies_before_it_returns(postgres_url):
     """No poll on PostgreSQL looks for due threads, so only a notification can give this hint."""
     async with SQLCheckpointer(postgres_url) as store:
@@ -154,5 +170,5 @@ async def test_many_changes_share_a_notification(postgres_url, monkeypatch, subm
         for number in range(50):
             call = run(counter, {}, thread_id=str(number), checkpointer=store)
             await (call.submit() if submits else call)
-    assert len(payloads) <= (6 if submits else 2)
+    assert len(payloads) <= 6
     assert all(thread_topic(str(number)).digest() in " ".join(payloads) for number in range(50))

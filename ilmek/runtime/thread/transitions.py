@@ -12,7 +12,6 @@ from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import commit, next_revision
 from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
-from ilmek.storage.hints import events_topic
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
@@ -85,12 +84,10 @@ async def commit_draft(
     draft.changes_inbox = False
     tags = _inbox_tags(draft, transition) if opened or transition.closed else []
     if draft.store is not None and not await commit(
-        draft.store, transition, attachments + tags + turn + events, by_run=by_run
+        draft.store, transition, attachments + tags + turn + events, by_run=by_run, has_events=bool(events)
     ):
         draft.changes_inbox = True
         return False
-    if events and draft.store is not None:
-        local_of(draft.store).hints.send(events_topic(row.thread_id))
     draft.row, draft.status, draft.inbox = row, status, inbox
     del draft.checkpoints[: len(checkpoints)], draft.entries[: len(entries)], draft.attachments[: len(attachments)]
     if lease is None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from ilmek.storage.commits import commit
 from ilmek.storage.extensions import Attachment
-from ilmek.storage.hints import events_topic
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.streams.batches import dump_event, row_of
@@ -42,7 +41,5 @@ async def commit_cutting_off(
 ) -> bool:
     """As `commit`, for a transition that takes a lease away or drops the thread's work."""
     row, events = end_for_others(store, transition.thread, now)
-    is_stored = await commit(store, transition._replace(thread=row), [*attachments, *events], by_run=by_run)
-    if is_stored and events:
-        store._local.hints.send(events_topic(row.thread_id))
-    return is_stored
+    ending = transition._replace(thread=row)
+    return await commit(store, ending, [*attachments, *events], by_run=by_run, has_events=bool(events))

@@ -38,6 +38,7 @@ async def subscribe(
             yield subscription
         finally:
             subscription.close()
+    await local.hints.settle()
 
 
 class Subscription(AsyncIterator[Event]):

@@ -77,6 +77,8 @@ class Lookout:
             finally:
                 self._task.cancel()
                 await outlast(self._task)
+                del self._task  # its cancellation holds a frame with the runs, and this would close a cycle
+            await local_of(self._store).hints.settle()
 
     def _hint(self, run: Watched) -> None:
         if run in self._watches:
