@@ -94,10 +94,13 @@ async def test_sqlite_hints_at_threads_that_became_due(sqlite_url):
 
 
 async def test_a_checkpointer_that_has_listened_is_freed_when_dropped(url):
+    async def nap(state):
+        await asyncio.sleep(0.1)  # long enough to be watched
+
     store = SQLCheckpointer(url)
     heard = asyncio.create_task(hear_of(store, "done"))
     await asyncio.sleep(0.1)
-    await run(counter, {}, thread_id="t", checkpointer=store)
+    await run(one_node(nap), thread_id="t", checkpointer=store)
     await heard
     await store.aclose()
     alive = weakref.ref(store)
