@@ -138,6 +138,7 @@ async def test_a_thousand_idle_subscribers_share_a_connection_and_a_poll(url, st
     kind, reads = type(store.extension(StoredEvents)), []
     read = kind.read_events
     monkeypatch.setattr(kind, "read_events", lambda *args, **options: reads.append(1) or read(*args, **options))
+    others = sessions(url) if url.startswith("postgres") else set()
     async with contextlib.AsyncExitStack() as stack:
         streams = [await stack.enter_async_context(store.subscribe(each)) for each in threads]
         waiting = [asyncio.ensure_future(take(events)) for events in streams]
@@ -153,7 +154,7 @@ async def test_a_thousand_idle_subscribers_share_a_connection_and_a_poll(url, st
         if url.startswith("postgres"):
             is_pooled = request.node.callspec.params["url"] == "pgbouncer"
             assert len(sessions(url, "query LIKE 'LISTEN%'")) == (0 if is_pooled else 1)
-            assert len(sessions(url)) <= 7  # the pool, the listener, and the test's own
+            assert len(sessions(url) - others) <= 5  # two for reads, and one each to poll, probe and listen
         count = len(reads)
         async with SQLCheckpointer(url) as other:
             await run(hello, thread_id="t777", checkpointer=other)
