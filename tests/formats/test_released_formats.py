@@ -43,6 +43,7 @@ async def test_stored_threads_finish_and_repeat_nothing(revision, database_url):
 
         [pause] = await checkpointer.pending(graph="orders")
         assert (pause.id, pause.token) == ("item#2:contract/a#0/sign:interrupt#0", stored["token"])
+        assert await checkpointer.find_pause(pause.token) == pause
         signed = await resume_keyed(ORDERS, {pause.token: "signed"}, thread_id="paused", **options)
         assert signed.state.log == ["pick 0", "declined 3", "draft+signed", "çay\0"]
 

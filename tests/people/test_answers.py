@@ -19,6 +19,10 @@ from ilmek import (
     run,
     update_state,
 )
+from ilmek.storage import EntryRow
+from ilmek.storage.journal.fold import _TOO_LATE
+from ilmek.storage.journal.waits import Wait
+from ilmek.testing.samples import a_checkpoint, a_thread, create
 from tests.people.payments import FOUR_EYES, ONE, TWO
 from tests.support.databases import query
 from tests.support.graphs import one_node, side_by_side
@@ -283,6 +287,18 @@ async def test_prune_can_keep_who_answered_what(on, checkpointer):
     assert await reason(resume_keyed(g, {pause.token: {"amount": 4}}, **on)) == "answered"
     await checkpointer.prune()
     assert await checkpointer.journal("t") == []
+
+
+@in_memory
+@pytest.mark.parametrize("closing", sorted(_TOO_LATE))
+async def test_keeping_answers_does_not_make_a_late_one_count(checkpointer, closing):
+    pause = Wait("a:k#0", "a", "k#0", [0], 1, None, "ab").dump()
+    rows = [("pause", pause), (closing, "null"), ("answer", "true")]
+    entries = [EntryRow(1, seq, "a", "k#0", kind, value, 1) for seq, (kind, value) in enumerate(rows, 1)]
+    checkpoints = [a_checkpoint(1), a_checkpoint(2, is_snapshot=True, parent=None)]
+    await create(checkpointer, a_thread(thread_id="t"), checkpoints=checkpoints, entries=entries)
+    assert await checkpointer.prune(keep_answers=True) == 1
+    assert await named(checkpointer) == [(closing, None)]
 
 
 async def test_a_backend_with_only_the_port_refuses_by_name():

@@ -17,7 +17,10 @@ from ilmek.storage.port import Port
 from ilmek.storage.rows import PauseRow
 
 # As rows store them. Without what closed or removed a pause, an answer that came too late would seem to have counted.
-ANSWER_KINDS = (*sorted(kind + mark for kind in kinds.PAUSE_KINDS for mark in ("", "+")), kinds.FORGOTTEN)
+ANSWER_KINDS = (
+    *sorted(kind + mark for kind in kinds.PAUSE_KINDS | {kinds.STOPPED} for mark in ("", "+")),
+    kinds.FORGOTTEN,
+)
 
 
 class PauseRecords(Extension):
