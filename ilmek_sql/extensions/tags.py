@@ -58,6 +58,8 @@ class SQLTags(Tags):
         turns = cycle([*range(len(lists)), *([None] if filters or not lists else [])])
         found: list[Sequence[Any]] = []
         after, stretch = query.after, query.limit
+        if query.unwanted:  # these drop only a few rows, which should not cost a second statement
+            stretch += stretch // 4
         while True:
             page = pages.page_values(stretch, after, query.newest_first, **values)
             rows = await self._client.read_page(page, tagged.stretch, shape, next(turns))
