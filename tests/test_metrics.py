@@ -13,7 +13,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.util._once import Once
 
-from ilmek import InMemoryCheckpointer, LeaseLostError, ResumeError, Retry, recover, resume, run
+from ilmek import InMemoryCheckpointer, LeaseLostError, ResumeError, Retry, Worker, recover, resume, run
 from ilmek.metrics import gauges
 from ilmek_sql import SQLCheckpointer
 from tests.support.clock import lapse
@@ -124,6 +124,18 @@ async def test_the_gauges_follow_the_database_and_count_it_once(reader, make_che
     await first.aclose()
     await second.aclose()
     assert reader.backlog() == []
+
+
+async def test_an_idle_worker_reports_its_backlog_and_a_busy_one_its_runs(reader, checkpointer):
+    serving = asyncio.create_task(Worker(ASK, checkpointer).serve())
+    try:
+        await until(lambda: reader.backlog() == [0, 0, 0, 0])
+        await run(ASK, checkpointer=checkpointer).submit()
+        await until(lambda: reader.values("ilmek.runs") == {("g", "interrupted"): 1})
+        assert reader.backlog()[::2] == [0, 1]
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
 
 
 async def test_a_stuck_database_gives_no_gauge_and_no_connection_is_left(reader, postgres_url, monkeypatch, caplog):

@@ -11,6 +11,7 @@ from ilmek.arguments import checked_count
 from ilmek.errors import ArgumentError, IncompatibleThreadError, LeaseLostError, StorageError
 from ilmek.graphs.compiled import Graph, check_graph
 from ilmek.logs import log
+from ilmek.metrics.instruments import current_metrics
 from ilmek.results import Result
 from ilmek.runtime.api import recover_claimed, recover_if_due
 from ilmek.runtime.scope.options import RunOptions, check_checkpointer, read_options
@@ -66,6 +67,13 @@ class Runner:
         self.active = ActiveRuns()
         self.finished = 0
         self._suspects: set[asyncio.Task[Any]] = set()
+        self.report_backlogs()
+
+    def report_backlogs(self) -> None:
+        """A worker that can take nothing makes no call, and its queue matters most then."""
+        if metrics := current_metrics():
+            for name in self.graphs:
+                metrics.gauges.watch(self.store, name)
 
     async def next_due(self, graphs: Iterable[str]) -> dict[str, float]:
         """For each graph that has a timer, a lease or a queued thread, the seconds until the first is due."""

@@ -67,6 +67,7 @@ class Worker:
         """Work until cancelled. Then claim nothing more, give the runs `grace` to finish, and queue the rest again."""
         runner, slots = self._runner, Slots(self._concurrency)
         await runner.store.threads(limit=1)  # a wrong URL is an error now, not a warning for ever
+        runner.report_backlogs()  # the meter provider may be newer than this worker
         finder = (Finder if runner.claims is None else ClaimingFinder)(runner, slots, self._poll)
         chores = [asyncio.create_task(each) for each in (self._scheduler.serve(self._poll), Upkeep(runner).serve())]
         try:
