@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ilmek import START, Send, Signed, graph
+from ilmek import START, Limit, Send, Signed, graph
 from tests.chaos.extras import EXTRAS, extra_of
 from tests.chaos.steps import Declined, recorded, step
 from tests.support.graphs import Log
@@ -63,5 +63,7 @@ def order_graph():
     return builder.edge("approve", "ship").compile()
 
 
+# Only the workers have them, so they must also sort the threads that other code has queued.
+LIMITS = (Limit(concurrency=30, per="tenant"), Limit(rate=200, period=0.1))
 ORDER = order_graph()
-PUBLISHED = dataclasses.replace(ORDER, publish=True)
+PUBLISHED = dataclasses.replace(ORDER, publish=True, limits=LIMITS)

@@ -13,7 +13,9 @@ import sqlalchemy as sa
 from ilmek import LimitError, get_thread, history, recover, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
-from tests.formats.threads import ORDERS, PAYOUTS, TALKS, TRIPS, World
+from tests.formats.threads import ORDERS, PAYOUTS, REPORTS, YEARLY, TALKS, TRIPS, World
+from tests.operating.support import reaches, serving, status
+from tests.workers.support import after_some_polls
 from tests.people.payments import FOUR_EYES, ONE, TWO
 from tests.streams.support import assert_ordered, take
 from tests.support.processes import ROOT
@@ -108,3 +110,14 @@ async def test_a_stored_stop_is_wound_down_with_its_text(revision, database_url)
     async with SQLCheckpointer(database_url) as checkpointer:
         result = await recover(TRIPS, thread_id="stopped", checkpointer=checkpointer, deps=world)
     assert (result.status, result.state.log, world.effects) == ("cancelled", ["Booking y"], ["refund"])
+
+
+@pytest.mark.parametrize("revision", REVISIONS[1:])
+async def test_a_stored_queue_keeps_its_priorities_its_rates_and_its_schedule(revision, database_url):
+    tables = json.loads(Path(__file__).with_name(f"{revision}.json").read_text())["tables"]
+    restore(database_url, revision, tables)
+    async with SQLCheckpointer(database_url) as checkpointer, serving(REPORTS, checkpointer):
+        await reaches(checkpointer, "done", "urgent")
+        await after_some_polls()
+        assert [await status(checkpointer, name) for name in ("over", "plain")] == ["queued", "queued"]
+    assert [row["schedule"] for row in tables["ilmek_schedules"]] == [YEARLY._name]

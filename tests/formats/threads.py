@@ -18,6 +18,9 @@ from pydantic import BaseModel
 
 from ilmek import START, Append, Command, Merge, Retry, Send, Stopped, graph, idempotency_key, resume, resume_keyed, run
 from ilmek.storage import StoredEvents
+from datetime import timedelta
+from ilmek import Limit, Schedule, Worker
+from ilmek.storage import Ticks
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
 from tests.people.payments import FOUR_EYES, ONE
@@ -191,6 +194,24 @@ async def write_stopped(checkpointer):
     await checkpointer.stop("stopped")
 
 
+def report(state):
+    return {"log": ["reported"]}
+
+
+_LIMITS = [Limit(rate=1, period=timedelta(days=36_500), per="tenant"), Limit(concurrency=5)]
+REPORTS = graph("reports", Order, limits=_LIMITS).node("report", report).edge(START, "report").compile()
+YEARLY = Schedule(REPORTS, "@yearly", tz="Europe/Istanbul", input={"plan": "yearly"})
+
+
+async def write_queue(checkpointer):
+    """A tenant that has used up its rate, threads in lanes, and a schedule."""
+    turns = {"ran": ("acme", {}), "over": ("acme", {}), "plain": ("b", {}), "urgent": ("b", {"priority": 1, "delay": 1})}
+    for thread_id, (tenant, turn) in turns.items():
+        await run(REPORTS, thread_id=thread_id, checkpointer=checkpointer, labels={"tenant": tenant}).submit(**turn)
+    await Worker(REPORTS, checkpointer).advance("ran")
+    await checkpointer.extension(Ticks).write_schedule(YEARLY._name)
+
+
 async def write(path):
     world = World(is_up=False)
     async with SQLCheckpointer(f"sqlite:///{path}") as checkpointer:
@@ -208,6 +229,7 @@ async def write(path):
         [pause] = await checkpointer.pending()
         await write_approval(checkpointer)
         await write_events(checkpointer)
+        await write_queue(checkpointer)
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.row_factory = sqlite3.Row
         names = [name for [name] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
