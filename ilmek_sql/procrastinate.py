@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import logging
 import math
+import random
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
@@ -38,6 +39,7 @@ __all__ = ["Fleet"]
 S = TypeVar("S", bound=BaseModel)
 
 _PAGE = 100
+_WAITING_TURNS = 8  # more merge with these; with only one, the whole fleet would start its runs one by one
 _ANY_VERSION = 2**31 - 1
 _LONGEST_QUEUE_NAME = 40  # bytes: Procrastinate makes it part of a channel's name, for which PostgreSQL allows 63
 
@@ -153,7 +155,8 @@ class Fleet:
 
     async def _defer_turn(self, seconds: float = 0) -> bool:
         with _left_to_the_sweep(None):
-            await self._defer(self._turns, "", _in(seconds), 0)
+            name = "" if seconds else f"{random.randrange(_WAITING_TURNS)}"
+            await self._defer(self._turns, name, _in(seconds), 0)
             return True
         return False
 
@@ -161,7 +164,7 @@ class Fleet:
         # A queueing lock merges only jobs that have not begun, so no wake-up is lost to a running one. The time is part
         # of the lock, or a job for a distant timer would absorb an earlier one. It is hashed because Procrastinate
         # parses it back out of an error message, and fails on a newline.
-        wake_up = f"{at.timestamp() if at else 'now'} {name}"
+        wake_up = f"{at.timestamp() if at else 'now'} {name}" if task is self._task else f"{task.name} {at} {name}"
         lock = f"{self._queue}:{hashlib.sha256(wake_up.encode()).hexdigest()}"
         try:
             await task.configure(queueing_lock=lock, schedule_at=at, priority=priority).defer_async(**arguments)
@@ -175,7 +178,7 @@ class Fleet:
             if self._runner.claimer is not None:
                 await self._defer_turn()
             if seconds < 2 * self._sweep_seconds:
-                await self._defer(self._ticks, "\0", _in(seconds), 1)
+                await self._defer(self._ticks, "", _in(seconds), 1)
 
     async def _sweep(self, timestamp: int) -> None:
         # Sweeps pile up behind a backlog, and one does the work of all that were due before it began.

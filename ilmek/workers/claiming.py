@@ -5,6 +5,7 @@ import math
 import time
 import uuid
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ilmek.graphs.compiled import Graph
@@ -15,10 +16,11 @@ from ilmek.storage.queue.claims import TOKEN_PREFIX, Ceiling, ClaimRow, Claims, 
 from ilmek.storage.queue.holds import Claim
 from ilmek.storage.queue.lanes import ASIDE, lane_of, priority_of
 from ilmek.storage.rows import ThreadRow
-from ilmek.workers.quotas import Candidate, quotas_of, share_out
+from ilmek.workers.quotas import Candidate, share_out
 
 _LANES = 100  # on a page
 _MOVES = 1_000  # threads moved to their lanes at once
+_SPARE_LANES = 4
 _LARGEST_BATCH = 200
 _LANES_REMEMBERED = 10_000
 _REST_SECONDS = 0.02
@@ -47,7 +49,7 @@ class Claimer:
         for graph in graphs:
             found, waits[graph.name] = await self._survey(graph, slots)
             candidates += found
-        candidates.sort(key=lambda each: (-each.priority, self._served.get(_key(each), 0), each.due_at))
+        candidates.sort(key=lambda each: (-each.priority, self._served.get(_key(each), 0), each.first.due_at))
         claims, until_room = await self._claim(candidates, slots)
         for each, seconds in zip(candidates, until_room, strict=True):
             waits[each.graph.name] = min(waits[each.graph.name], seconds)
@@ -55,7 +57,7 @@ class Claimer:
 
     async def claim_thread(self, graph: Graph[Any], row: ThreadRow) -> Claim | None:
         """Out of turn, if it is due, has no lease, and its limits allow."""
-        claims, _ = await self._claim([Candidate(graph, "", 0, 1, 0, quotas_of(graph, row), row.uid)], 1)
+        claims, _ = await self._claim([Candidate(graph, "", row, 0, 1, row.uid)], 1)
         return claims[0] if claims else None
 
     @property
@@ -68,22 +70,20 @@ class Claimer:
 
     async def _survey(self, graph: Graph[Any], slots: int) -> tuple[list[Candidate], float]:
         """The lanes that have due threads, and the seconds until another may."""
-        now, lanes, wait = await self._read_lanes(graph, slots + 1)
+        now, lanes, wait = await self._read_lanes(graph, slots)
         if misplaced := [lane.name for lane in lanes if lane.due and _is_misplaced(graph, lane)]:
-            await self._sort(graph, misplaced[0])
-            now, lanes, wait = await self._read_lanes(graph, slots + 1)
+            has_more = await self._sort(graph, misplaced)
+            now, lanes, wait = await self._read_lanes(graph, slots)
+            wait = 0 if has_more else wait
         candidates, clock = [], time.monotonic()
         for lane in lanes:
             due_at = lane.first.due_at or 0
             if not lane.due:
                 wait = min(wait, (due_at - now) / 1e6)
-            elif self._resting.get((graph.name, lane.name), 0) > clock:
+            elif self._resting.get((graph.name, lane.name), 0) > clock or _is_misplaced(graph, lane):
                 wait = min(wait, _REST_SECONDS)
-            elif _is_misplaced(graph, lane):
-                wait = min(wait, 0 if lane.due > 1 else _REST_SECONDS)  # a lone one may be locked
             else:
-                quotas = quotas_of(graph, lane.first) if graph.limits else ()
-                candidates.append(Candidate(graph, lane.name, priority_of(lane.first), lane.due, due_at, quotas))
+                candidates.append(Candidate(graph, lane.name, lane.first, priority_of(lane.first), lane.due))
         return candidates, wait
 
     async def _read_lanes(self, graph: Graph[Any], most: int) -> tuple[int, list[LaneRow], float]:
@@ -103,10 +103,14 @@ class Claimer:
             lanes = [*lanes, *further]
         return now, [lane for lane in lanes if lane.name != ASIDE], wait
 
-    async def _sort(self, graph: Graph[Any], lane: str) -> None:
-        read = self._claims.read_lane
-        _, rows = await retrying(self._store, read, graph.name, lane, version=graph.version, limit=_MOVES, after=None)
+    async def _sort(self, graph: Graph[Any], lanes: Sequence[str]) -> bool:
+        """Empty these lanes of their due threads, as far as one write goes; say whether more may be left."""
+        read, rows = partial(self._claims.read_lane, version=graph.version, after=None), list[ThreadRow]()
+        for lane in lanes:
+            if len(rows) < _MOVES:
+                rows += (await retrying(self._store, read, graph.name, lane, limit=_MOVES - len(rows)))[1]
         await self.move(graph, rows)
+        return len(rows) == _MOVES
 
     async def move(self, graph: Graph[Any], rows: Sequence[ThreadRow]) -> None:
         """Put due threads in the lanes where they belong."""
@@ -116,11 +120,15 @@ class Claimer:
 
     async def _claim(self, candidates: Sequence[Candidate], slots: int) -> tuple[list[Claim], list[float]]:
         """The claims, and for each candidate the seconds until it is worth another look."""
-        quotas = {quota.name: quota for each in candidates for quota in each.quotas}
-        now, usage = await self._read_usage(list(quotas)) if quotas else (0, {})
-        rooms = {name: quota.size - usage[name].used for name, quota in quotas.items()}
-        left = share_out(candidates, slots, rooms)
-        chosen = [each for each in candidates if each.share]
+        # Where many lanes wait, the first few mostly fill the slots, and the others' quotas need not be read.
+        for front in (candidates[: slots + _SPARE_LANES], candidates):
+            quotas = {quota.name: quota for each in front for quota in each.quotas}
+            now, usage = await self._read_usage(list(quotas)) if quotas else (0, {})
+            rooms = {name: quota.size - usage[name].used for name, quota in quotas.items()}
+            left = share_out(front, slots, rooms)
+            chosen = [each for each in front if each.share]
+            if len(front) == len(candidates) or len(chosen) == slots:
+                break
         orders = [
             Order(each.graph.name, each.graph.version, each.lane, each.share, [q.name for q in each.quotas], each.uid)
             for each in chosen
@@ -134,7 +142,7 @@ class Claimer:
             ends = [usage[quota.name].frees_at or math.inf for quota in each.quotas if rooms[quota.name] <= 0]
             return (max(ends) - now) / 1e6 if ends else 0
 
-        return claims, list(map(until_room, candidates))
+        return claims, [*map(until_room, front), *[0] * (len(candidates) - len(front))]
 
     def _note_turns(self, chosen: Sequence[Candidate], has_claims: bool) -> None:
         for key in map(_key, chosen):

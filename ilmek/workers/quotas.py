@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ilmek.arguments import checked_delay
@@ -29,18 +30,21 @@ def quotas_of(graph: Graph[Any], row: ThreadRow) -> list[Quota]:
     return list({quota.name: quota for quota in sorted(found, reverse=True)}.values())  # the smallest of each name
 
 
-@dataclass(slots=True)
+@dataclass
 class Candidate:
     """A lane with due threads, or one such thread."""
 
     graph: Graph[Any]
     lane: str
+    first: ThreadRow
     priority: int
     due: int
-    due_at: int
-    quotas: Sequence[Quota]
     uid: int | None = None
     share: int = 0
+
+    @cached_property
+    def quotas(self) -> list[Quota]:
+        return quotas_of(self.graph, self.first)
 
 
 def share_out(candidates: Sequence[Candidate], slots: int, rooms: Mapping[str, int]) -> dict[str, int]:
@@ -51,6 +55,7 @@ def share_out(candidates: Sequence[Candidate], slots: int, rooms: Mapping[str, i
     left = dict(rooms)
     by_priority: dict[int, list[Candidate]] = {}
     for each in candidates:
+        each.share = 0
         by_priority.setdefault(each.priority, []).append(each)
     for waiting in by_priority.values():
         while waiting and slots:

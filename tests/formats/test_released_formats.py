@@ -13,12 +13,12 @@ import sqlalchemy as sa
 from ilmek import LimitError, get_thread, history, recover, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
-from tests.formats.threads import ORDERS, PAYOUTS, REPORTS, YEARLY, TALKS, TRIPS, World
+from tests.formats.threads import ORDERS, PAYOUTS, REPORTS, TALKS, TRIPS, YEARLY, World
 from tests.operating.support import reaches, serving, status
-from tests.workers.support import after_some_polls
 from tests.people.payments import FOUR_EYES, ONE, TWO
 from tests.streams.support import assert_ordered, take
 from tests.support.processes import ROOT
+from tests.workers.support import after_some_polls
 
 
 def restore(url, revision, tables):

@@ -10,17 +10,31 @@ import json
 import sqlite3
 import tempfile
 from dataclasses import dataclass, field
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel
 
-from ilmek import START, Append, Command, Merge, Retry, Send, Stopped, graph, idempotency_key, resume, resume_keyed, run
-from ilmek.storage import StoredEvents
-from datetime import timedelta
-from ilmek import Limit, Schedule, Worker
-from ilmek.storage import Ticks
+from ilmek import (
+    START,
+    Append,
+    Command,
+    Limit,
+    Merge,
+    Retry,
+    Schedule,
+    Send,
+    Stopped,
+    Worker,
+    graph,
+    idempotency_key,
+    resume,
+    resume_keyed,
+    run,
+)
+from ilmek.storage import StoredEvents, Ticks
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
 from tests.people.payments import FOUR_EYES, ONE
@@ -205,7 +219,12 @@ YEARLY = Schedule(REPORTS, "@yearly", tz="Europe/Istanbul", input={"plan": "year
 
 async def write_queue(checkpointer):
     """A tenant that has used up its rate, threads in lanes, and a schedule."""
-    turns = {"ran": ("acme", {}), "over": ("acme", {}), "plain": ("b", {}), "urgent": ("b", {"priority": 1, "delay": 1})}
+    turns = {
+        "ran": ("acme", {}),
+        "over": ("acme", {}),
+        "plain": ("b", {}),
+        "urgent": ("b", {"priority": 1, "delay": 1}),
+    }
     for thread_id, (tenant, turn) in turns.items():
         await run(REPORTS, thread_id=thread_id, checkpointer=checkpointer, labels={"tenant": tenant}).submit(**turn)
     await Worker(REPORTS, checkpointer).advance("ran")

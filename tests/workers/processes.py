@@ -26,7 +26,7 @@ async def serve_tenant(state, ctx):
     if ctx.thread_id == "big-0" and not Path(f"{log}.killed").exists():
         note(f"{log}.killed", os.getpid())
         await asyncio.Event().wait()  # so that the test kills a process that holds places
-    await asyncio.sleep(0.005)
+    await asyncio.sleep(0.02)
     note(log, "out", os.getpid(), ctx.thread_id)
 
 
@@ -35,7 +35,10 @@ async def note_tick(state, ctx):
 
 
 TENANTS = limited(
-    serve_tenant, Limit(concurrency=EACH, rate=RATE, period=PERIOD, per="tenant"), Limit(concurrency=ALL), name="tenants"
+    serve_tenant,
+    Limit(concurrency=EACH, rate=RATE, period=PERIOD, per="tenant"),
+    Limit(concurrency=ALL),
+    name="tenants",
 )
 NIGHTLY, HOURLY = (limited(note_tick, name=name) for name in ("nightly", "hourly"))
 SCHEDULES = [Schedule(NIGHTLY, "30 2 * * *", tz="Europe/Berlin"), Schedule(HOURLY, "30 * * * *", tz="Europe/Berlin")]

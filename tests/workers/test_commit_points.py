@@ -1,8 +1,5 @@
 """A fault on each side of each write that a worker makes for one tick of a schedule with limits."""
 
-import asyncio
-import contextlib
-
 import pytest
 
 from ilmek import Limit, Schedule, StorageError, Worker, idempotency_key
