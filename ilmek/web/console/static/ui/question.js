@@ -1,0 +1,113 @@
+// A question's card: what is asked, of whom and by when, its form, and in the end what became of it.
+
+import { get, post } from "../lib/api.js";
+import { h, newId, update } from "../lib/dom.js";
+import { isObject } from "../lib/json.js";
+import { threadHref } from "../lib/route.js";
+import { session } from "../lib/session.js";
+import { dayAndClock, fromNow, secondsUntil } from "../lib/time.js";
+import { anyOf, describeStatus, isFinished, keyName, sentence, shortId, spoken } from "../lib/words.js";
+import { answerForm } from "../forms/answer.js";
+import { fateOf, refusalOf, takenOf } from "./fates.js";
+import { outcomeOf } from "./outcome.js";
+import { facts } from "./page.js";
+import { plain, valueView } from "./value.js";
+
+const TITLE_FIELDS = ["question", "title", "prompt", "message"];
+const SETTLING = 700; // a click this soon after a card appears was aimed at something else
+const LOOK_UP_GAP = 2500;
+
+/** A payload as a line to head its card, and the rest. */
+export function readQuestion({ payload, key, node }) {
+  const isTitle = (text) => typeof text === "string" && text.trim() && text.length <= 200;
+  if (isTitle(payload)) return [plain(payload), null];
+  if (isObject(payload)) {
+    const without = (...names) => Object.entries(payload).filter(([name]) => !names.includes(name));
+    const rest = (entries) => (entries.length ? Object.fromEntries(entries) : null);
+    if (isTitle(payload.tool) && "args" in payload && !without("tool", "args", "call_id").length) {
+      return [`Let the agent use “${plain(payload.tool)}”?`, payload.args];
+    }
+    const name = TITLE_FIELDS.find((name) => isTitle(payload[name]));
+    if (name) return [plain(payload[name]), rest(without(name))];
+  }
+  return [key.startsWith("interrupt#") ? spoken(node) : `${spoken(node)}: ${keyName(key)}`, payload];
+}
+
+function whoMayAnswer({ assignees, exclude }) {
+  const named = (names) => names.map((name) => (name === session.me.id ? `${name} (you)` : name));
+  const who = assignees ? anyOf(named(assignees)) : "Any operator";
+  return exclude?.length ? `${who}, but not ${anyOf(named(exclude))}` : who;
+}
+
+function deadlineOf({ deadline }) {
+  if (!deadline) return "None";
+  const left = secondsUntil(deadline);
+  return h(left < 3600 ? "span.urgent" : "span", dayAndClock(deadline), ", ", left < 0 ? "passed" : fromNow(deadline));
+}
+
+export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
+  const path = `pending/${encodeURIComponent(pause.token)}`;
+  const [title, details] = readQuestion(pause);
+  const [id, about, afterwards] = [newId(), h("div"), h("span")];
+  let [isClosed, isSending, isSettled, lookedUp] = [false, false, false, 0];
+
+  async function send(answer, key) {
+    isSending = true;
+    try {
+      await post(path, { answer }, { key });
+      close(takenOf(answer));
+      onAnswered?.();
+    } catch (problem) {
+      if (!refusalOf(problem)) throw problem;
+      close(refusalOf(problem));
+    } finally {
+      isSending = false;
+    }
+  }
+
+  function close([tone, text]) {
+    if (isClosed) return;
+    isClosed = true;
+    element.classList.add("closed");
+    form.conclude(h(`p.fate.${tone}`, h("strong", text), " ", afterwards));
+  }
+
+  /** For a question that is no longer listed: why, and how its thread has gone on. */
+  async function lookUp() {
+    if (isSending || isSettled || performance.now() - lookedUp < LOOK_UP_GAP) return;
+    const now = await get(path).catch((problem) => {
+      if (problem.status !== 404) throw problem;
+      return { state: "unknown" };
+    });
+    lookedUp = now.state === "open" ? performance.now() : 0;
+    if (now.state === "open" || isSending) return;
+    close(fateOf(now));
+    isSettled = isOnThread || !now.thread_status || isFinished(now.thread_status);
+    if (isOnThread || !now.thread_status) return;
+    const outcome = isFinished(now.thread_status) && session.me.operator && (await outcomeOf(pause));
+    afterwards.textContent = sentence(`Status now: ${outcome || describeStatus(now.thread_status)[0].toLowerCase()}`);
+  }
+
+  function refresh() {
+    if (isClosed) return;
+    const asked = fromNow(pause.created_at);
+    update(about, facts([["Who may answer", whoMayAnswer(pause)], ["Deadline", deadlineOf(pause)], ["Asked", asked]]));
+  }
+
+  const form = answerForm(pause.answer_schema, send, { isApproval: isObject(pause.payload) && "tool" in pause.payload });
+  const source = [pause.graph, pause.graph && " · ", shortId(pause.thread_id)];
+  const element = h(
+    "article.card.question",
+    { "aria-labelledby": id },
+    !isOnThread && h("p.source", session.me.operator ? h("a", { href: threadHref(pause.thread_id) }, source) : source),
+    h("h2", { id, dir: "auto" }, title),
+    pause.rejected && h("p.note", `This is asked again. ${sentence(pause.rejected)}`),
+    details !== null && h("div.payload", valueView(details)),
+    about,
+    form.element,
+  );
+  refresh();
+  if (pause.can_answer) form.holdFor(SETTLING);
+  else form.forbid(pause.exclude?.includes(session.me.id) ? "Someone else must answer this one." : "This one is not yours to answer.");
+  return { element, refresh, lookUp };
+}
