@@ -20,7 +20,7 @@ payouts = sa.Table(
 class Payments:
     """Stands in for your provider's client, and moves no money. A real one pays once for each key."""
 
-    async def refund(self, order_id: str, amount: Decimal, *, idempotency_key: str) -> str:
+    async def pay_out(self, order_id: str, amount: Decimal, *, idempotency_key: str) -> str:
         await asyncio.sleep(0.5)
         return f"receipt-{idempotency_key[:8]}"
 
@@ -32,3 +32,9 @@ def create_engine(database_url: str) -> AsyncEngine:
     backend = {"postgres": "postgresql"}.get(url.get_backend_name(), url.get_backend_name())
     query = {"ssl" if name == "sslmode" else name: value for name, value in url.query.items()}
     return create_async_engine(url.set(drivername=f"{backend}+{driver}", query=query))
+
+
+async def create_tables(engine: AsyncEngine) -> None:
+    """In production, your own migrations do this."""
+    async with engine.begin() as connection:
+        await connection.run_sync(metadata.create_all)

@@ -1,13 +1,28 @@
 """The refund itself: review until two people have approved, send the money, and book it."""
 
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import AwareDatetime, BaseModel, Field, StringConstraints
+from pydantic import AwareDatetime, BaseModel, Field
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from ilmek import END, START, Append, Context, InterruptTimeout, Retry, Update, graph, idempotency_key
+from ilmek import (
+    ABSENT,
+    END,
+    START,
+    Append,
+    Context,
+    InterruptTimeout,
+    Reduce,
+    Retry,
+    Signed,
+    Stopped,
+    Update,
+    graph,
+    idempotency_key,
+)
 from ilmek_sql import transaction
 
 from .payments import Payments, payouts
@@ -15,74 +30,107 @@ from .payments import Payments, payouts
 APPROVERS_NEEDED = 2
 
 
+@dataclass
+class Deps:
+    payments: Payments = field(default_factory=Payments)
+    time_allowed: timedelta = timedelta(hours=48)
+
+
 class Claim(BaseModel):
-    order_id: Annotated[str, Field(pattern=r"^[\w#./-]{1,64}$")]
+    order_id: Annotated[str, Field(pattern=r"^[\w#./-]{1,64}$", title="Order", description="Such as A-1001.")]
     amount: Annotated[Decimal, Field(gt=0, max_digits=10, decimal_places=2)]
     reason: Annotated[str, Field(min_length=1, max_length=2000)]
 
 
 class Decision(BaseModel):
-    approver: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
     approve: bool
+    comment: Annotated[str, Field(max_length=200)] = ""
+
+
+def written_once(current: Claim, incoming: Claim) -> Claim:
+    """Whoever started a thread may give it more input. That must not change what people have approved."""
+    if current is not ABSENT:
+        raise ValueError("a claim cannot be changed; request another refund")
+    return incoming
 
 
 class Refund(BaseModel):
-    claim: Claim
-    deadline: AwareDatetime
+    claim: Annotated[Claim, Reduce(written_once)]
+    outcome: str = ""  # the console shows a field of this name beside the status
+    deadline: AwareDatetime | None = None
     approvers: Annotated[list[str], Append] = []
-    refused: bool = False
     receipt: str = ""
     progress: Annotated[list[str], Append] = []
 
 
-async def review(state: Refund, ctx: Context[Payments]) -> Update[Refund] | None:
+def unless_begun(state: Refund) -> str:
+    """A thread is one refund, however often it is run."""
+    return "register" if state.deadline is None else END
+
+
+async def register(state: Refund, ctx: Context[Deps]) -> Update[Refund]:
+    return Update(Refund, deadline=datetime.now(UTC) + ctx.deps.time_allowed)
+
+
+async def review(state: Refund, ctx: Context[Deps]) -> Update[Refund]:
+    claim = state.claim
+    question = {
+        "question": f"Refund {claim.amount:.2f} for order {claim.order_id}?",
+        "reason": claim.reason,
+        "requested_by": ctx.started_by,
+        "approval": ", after ".join([f"{len(state.approvers) + 1} of {APPROVERS_NEEDED}", *state.approvers]),
+    }
     try:
         decision = await ctx.interrupt(
-            {"claim": state.claim, "approvers": state.approvers},
-            answer_type=Decision,
+            question,
+            answer_type=Signed[Decision],
+            assignees=["finance"],
+            exclude=[ctx.started_by, *state.approvers],
             timeout=state.deadline - datetime.now(UTC),  # both approvals share the one deadline
         )
     except InterruptTimeout:
-        return Update(Refund, refused=True, progress=["Expired before two people approved"])
-    if not decision.approve:
-        return Update(Refund, refused=True, progress=[f"Rejected by {decision.approver}"])
-    if decision.approver in state.approvers:
-        return None  # the rule lives here, so that it holds for `ilmek answer` too
-    return Update(Refund, approvers=[decision.approver], progress=[f"Approved by {decision.approver}"])
+        return Update(Refund, outcome="Expired before two people approved")
+    except Stopped:
+        return Update(Refund, outcome="Withdrawn")
+    said = f"by {decision.by}: {decision.value.comment}".removesuffix(": ")
+    if not decision.value.approve:
+        return Update(Refund, outcome=f"Rejected {said}")
+    return Update(Refund, approvers=[decision.by], progress=[f"Approved {said}"])
 
 
 def after_review(state: Refund) -> str:
-    if state.refused:
+    if state.outcome:
         return END
-    return "send" if len(state.approvers) >= APPROVERS_NEEDED else "review"
+    return "pay" if len(state.approvers) >= APPROVERS_NEEDED else "review"
 
 
-async def send(state: Refund, ctx: Context[Payments]) -> Update[Refund]:
+async def pay(state: Refund, ctx: Context[Deps]) -> Update[Refund]:
+    claim = state.claim
+
     async def call_provider() -> str:
         # A crash during this call repeats it, with the same key.
-        return await ctx.deps.refund(state.claim.order_id, state.claim.amount, idempotency_key=idempotency_key())
+        return await ctx.deps.payments.pay_out(claim.order_id, claim.amount, idempotency_key=idempotency_key())
 
-    receipt = await ctx.step("refund", call_provider)
-    return Update(Refund, receipt=receipt, progress=[f"Sent {state.claim.amount:.2f} ({receipt})"])
-
-
-async def book(state: Refund, ctx: Context[Payments]) -> Update[Refund]:
     async def insert_payout(session: AsyncSession) -> None:
-        row = {"order_id": state.claim.order_id, "cents": int(state.claim.amount * 100), "receipt": state.receipt}
+        row = {"order_id": claim.order_id, "cents": int(claim.amount * 100), "receipt": receipt}
         await session.execute(payouts.insert().values(refund_id=ctx.thread_id, **row))
 
-    await transaction(ctx, "insert_payout", insert_payout)  # the row and the record of this step commit together
-    return Update(Refund, progress=["Paid and booked"])
+    receipt = await ctx.step("send", call_provider, timeout=30, retry=Retry(5, on=(ConnectionError, TimeoutError)))
+    try:
+        await transaction(ctx, "book", insert_payout)  # the row and the record of this step commit together
+    except Stopped:  # the money has gone, so it is booked even if the refund is withdrawn now
+        await transaction(ctx, "book", insert_payout)
+    return Update(Refund, receipt=receipt, outcome=f"Paid {claim.amount:.2f}")
 
 
 refund = (
-    graph("refund", Refund)
+    graph("refund", Refund, publish=True)
+    .node("register", register)
     .node("review", review)
-    .node("send", send, retry=Retry(attempts=5), timeout=30)
-    .node("book", book)
-    .edge(START, "review")
-    .router("review", after_review, ["review", "send", END])
-    .edge("send", "book")
-    .edge("book", END)
+    .node("pay", pay)
+    .router(START, unless_begun, ["register", END])
+    .edge("register", "review")
+    .router("review", after_review, ["review", "pay", END])
+    .edge("pay", END)
     .compile()
 )

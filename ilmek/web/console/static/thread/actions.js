@@ -84,7 +84,7 @@ export function threadActions(id, api, onDone) {
     const text = [`The thread goes back to this point: ${describeCheckpoint(snapshot)}.`, FORK_WARNING];
     if (pending.length) return forkWithAnswer(pending, text, forking);
     const field = next.length ? undefined : inputFieldOf(graph, true);
-    askFirst({ title: `Fork ${name}?`, text, field, label: "Fork it", isGrave: true, canRepeat: false, send: forking((input) => ({ input })) });
+    askFirst({ title: `Fork ${name}?`, text, field, label: "Fork it", isGrave: true, canRepeat: Boolean(field), send: forking((input) => ({ input })) });
   }
 
   function forkWithAnswer(pending, text, forking) {
@@ -96,7 +96,7 @@ export function threadActions(id, api, onDone) {
         const pause = pending[chooser.selectedIndex];
         const send = (answer, key) => forking(() => ({ answers: { [pause.id]: answer } }))(answer, key).then(close);
         const beside = Object.assign(back(), { autofocus: true });
-        slot.replaceChildren(answerForm(pause.answer_schema, send, { beside, canRepeat: false }).element);
+        slot.replaceChildren(answerForm(pause.answer_schema, send, { beside }).element);
       };
       chooser.onchange();
       return [text.map((line) => h("p", line)), pending.length > 1 && chooser, slot];

@@ -6,8 +6,7 @@ import { readQuestion } from "../ui/question.js";
 const CALLS = new Map([
   ["run", "Given input"],
   ["recover", "Recovered"],
-  ["resume", "Resumed"],
-  ["fork", "Forked"],
+  ["update_state", "State edited"],
   ["stop", "Asked to stop"],
   ["cancel", "Cancelled"],
 ]);
@@ -40,8 +39,8 @@ function tell(entry) {
 }
 
 function errorText(value) {
-  const name = value?.type ?? value?.name;
-  return typeof value?.message === "string" ? [name?.split(/[.:]/).at(-1), value.message].filter(Boolean).join(": ") : value;
+  const name = value?.class;
+  return typeof value?.message === "string" ? [name, value.message].filter(Boolean).join(": ") : value;
 }
 
 function entryMoments(journal) {
