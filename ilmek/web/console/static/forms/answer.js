@@ -8,11 +8,15 @@ import { simplify, without } from "./schema.js";
 
 const APPROVAL = /^(is_)?(approved?|accept(ed)?)$/;
 
+/** The field of an answer that approves or rejects, if it has one. */
+export const verdictIn = (answer) =>
+  Object.keys(isObject(answer) ? answer : {}).find((name) => APPROVAL.test(name) && typeof answer[name] === "boolean");
+
 /** What someone did by giving this answer, if a few words can say it. */
 export function verdictOf(answer) {
   if (typeof answer === "boolean") return answer ? "answered Yes" : "answered No";
-  const [, approves] = Object.entries(isObject(answer) ? answer : {}).find(([name]) => APPROVAL.test(name)) ?? [];
-  return typeof approves === "boolean" ? (approves ? "approved this" : "rejected this") : null;
+  const name = verdictIn(answer);
+  return name && (answer[name] ? "approved this" : "rejected this");
 }
 
 const verdictName = ({ properties = {} }, root) =>

@@ -5,11 +5,12 @@ import { h, update } from "../lib/dom.js";
 import { go, href, threadHref } from "../lib/route.js";
 import { session } from "../lib/session.js";
 import { fromNow } from "../lib/time.js";
-import { badge, isFinished, shortId, STATUSES } from "../lib/words.js";
+import { badge, capitalized, isFinished, shortId, STATUSES } from "../lib/words.js";
 import { choiceFilter, filterBar, graphFilter, labelFilter, labelsOf, textFilter } from "../ui/filters.js";
 import { outcomeOf } from "../ui/outcome.js";
 import { empty, heading } from "../ui/page.js";
 import { steadyList } from "../ui/steady-list.js";
+import { plain } from "../ui/value.js";
 
 const LOOK_UP_GAP = 10_000;
 
@@ -19,13 +20,13 @@ function threadRow(first) {
 
   function draw() {
     const { thread_id: id, graph, status, error, labels, started_by: by, updated_at: at } = thread;
-    const note = error || outcome || Object.entries(labels).map((pair) => pair.join("=")).join(", ");
+    const note = plain(error ?? "") || capitalized(outcome);
     update(
       element,
       h("th.id", { scope: "row" }, h("a", { href: threadHref(id), title: id }, shortId(id))),
       h("td.graph", graph),
       h("td.status", status ? badge(status) : "Deleted"),
-      h("td.remark", { title: note }, note),
+      h("td.remark", { title: note }, note, Object.entries(labels).map((pair) => h("span.tag", pair.join("=")))),
       session.me.operator && h("td.by", by),
       h("td.when", fromNow(at)),
     );

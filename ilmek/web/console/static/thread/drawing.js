@@ -38,7 +38,7 @@ function nodeShape(name, { x, y, width }, look, isCurrent) {
 
 export function graphDrawing(graph, { status, next }, passed) {
   if (!layouts.has(graph)) layouts.set(graph, layOut(graph.nodes, graph.edges));
-  const { boxes, lines, width, height } = layouts.get(graph);
+  const { boxes, lines, left, width, height } = layouts.get(graph);
   const current = new Set(isFinished(status) ? [] : next);
   const hasPassed = (name) => name === START || passed.has(name) || (name === END && status === "done");
   const look = (name) => (current.has(name) ? `.current.${describeStatus(status)[1]}` : hasPassed(name) ? ".passed" : "");
@@ -47,7 +47,7 @@ export function graphDrawing(graph, { status, next }, passed) {
   const choosers = graph.edges.filter(({ target }) => target === null).map(({ source }) => (source === START ? "The start" : source));
   const picture = svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, width, height, role: "img", "aria-label": `The graph ${graph.name}. ${where}.` },
+    { viewBox: `${left} 0 ${width} ${height}`, width, height, role: "img", "aria-label": `The graph ${graph.name}. ${where}.` },
     svg("marker", arrow, svg("path", { d: "M0,0 L8,4 L0,8 z" })),
     lines.map((line) => svg(line.conditional ? "path.edge.maybe" : "path.edge", { d: pathOf(line), "marker-end": "url(#arrow)" })),
     [...boxes].map(([name, box]) => nodeShape(name, box, look(name), current.has(name))),

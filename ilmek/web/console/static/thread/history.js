@@ -35,7 +35,7 @@ export function historyView(history, head, fork, showEarlier) {
       { "data-key": id },
       h(
         "div.what",
-        h("p", describeCheckpoint(snapshot), mark && h("span.where", mark)),
+        h("p", describeCheckpoint(snapshot), mark && h("span.tag", mark)),
         changed && h("p.detail", `Changed: ${changed}`),
         disclosure("State at that time", () => valueView(state)),
         id !== head && h("div.repairs", button("Fork from here…", () => fork(snapshot), ".quiet")),

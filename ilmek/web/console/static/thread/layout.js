@@ -40,7 +40,7 @@ export function layOut(nodes, allEdges) {
   const boxes = new Map(names.map((name) => [name, { row: numbers.get(name), width: widthOf(name), above: [] }]));
   const rows = Array.from({ length: Math.max(...numbers.values()) + 1 }, () => []);
   for (const box of boxes.values()) rows[box.row].push(box);
-  for (const { source, target } of edges) if (source === target) boxes.get(source).padding = 22;
+  for (const { source, target } of edges) if (source === target) boxes.get(source).padding = 16;
 
   // An edge gets a narrow place of its own in each row that it crosses, so it never passes behind a node.
   const lines = edges.map((edge) => {
@@ -54,16 +54,24 @@ export function layOut(nodes, allEdges) {
     return { ...edge, points: [...points, bottom], isBack: !isDownward(edge) };
   });
 
-  const span = (row) => row.reduce((sum, box) => sum + box.width + 2 * (box.padding ?? 0) + GAP, -GAP);
-  const width = Math.max(...rows.map(span)) + 2 * MARGIN;
-  const pull = ({ above }) => above.reduce((sum, box) => sum + (box.x ?? 0), 0) / (above.length || 1);
-  rows.forEach((row, number) => {
-    let left = (width - span(row)) / 2;
-    for (const box of row.sort((a, b) => pull(a) - pull(b))) {
-      const room = box.width + 2 * (box.padding ?? 0);
-      Object.assign(box, { x: left + room / 2, y: MARGIN + HEIGHT / 2 + number * (HEIGHT + ROW_GAP) });
-      left += room + GAP;
-    }
-  });
-  return { boxes, lines, width, height: rows.length * (HEIGHT + ROW_GAP) - ROW_GAP + 2 * MARGIN };
+  rows.forEach(placeRow);
+  const all = rows.flat();
+  const left = Math.min(...all.map((box) => box.x - reachOf(box))) - MARGIN;
+  const width = Math.max(...all.map((box) => box.x + reachOf(box))) + MARGIN - left;
+  return { boxes, lines, left, width, height: rows.length * (HEIGHT + ROW_GAP) - ROW_GAP + 2 * MARGIN };
+}
+
+const reachOf = (box) => box.width / 2 + (box.padding ?? 0);
+
+const mean = (boxes) => boxes.reduce((sum, box) => sum + (box.x ?? 0), 0) / (boxes.length || 1);
+
+/** Each box goes below those that lead to it, and the row's nodes are centred, so that a chain is a straight line. */
+function placeRow(row, number) {
+  let left = 0;
+  for (const box of row.sort((a, b) => mean(a.above) - mean(b.above))) {
+    Object.assign(box, { x: left + reachOf(box), y: MARGIN + HEIGHT / 2 + number * (HEIGHT + ROW_GAP) });
+    left += 2 * reachOf(box) + GAP;
+  }
+  const middle = mean(row.filter((box) => box.width));
+  for (const box of row) box.x -= middle;
 }

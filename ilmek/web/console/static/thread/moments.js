@@ -1,6 +1,7 @@
-// A thread's journal, checkpoints and events as one story. A moment is `{key, at, tone, text, by, where, value, entry}`.
+// A thread's journal, checkpoints and events as one story. A moment is `{key, at, tone, text, by, where, about, value}`.
 
 import { counted, describeStatus, isFailed, isFinished, keyName } from "../lib/words.js";
+import { verdictIn } from "../forms/answer.js";
 import { readQuestion } from "../ui/question.js";
 
 const CALLS = new Map([
@@ -13,7 +14,16 @@ const CALLS = new Map([
 
 const quoted = (key) => `“${keyName(key)}”`;
 
-/** An entry's tone and text, and its value if that is worth showing. */
+/** A verdict goes into the text, and what else the answer holds below it. */
+function tellAnswer(answer) {
+  if (typeof answer === "boolean") return [answer ? "Answered Yes" : "Answered No", null];
+  const name = verdictIn(answer);
+  if (!name) return ["Answered", answer];
+  const rest = Object.entries(answer).filter(([key, value]) => key !== name && value !== null && value !== "");
+  return [answer[name] ? "Approved" : "Rejected", rest.length ? Object.fromEntries(rest) : null];
+}
+
+/** An entry's tone and text, its value if that is worth showing, and what it is about. */
 function tell(entry) {
   const { kind, key, value, payload, by, is_undo: isUndo, failed_attempts: failed } = entry;
   const step = `${isUndo ? "Undo" : "Step"} ${quoted(key)}`;
@@ -27,7 +37,7 @@ function tell(entry) {
     case "abandoned": return ["idle", `${step} given up`, value];
     case "forgotten": return ["idle", `${step} forgotten`];
     case "undoing": return ["bad", "Undoing what was done, because of a failure", errorText(value)];
-    case "answer": return ["busy", `${question} answered`, value];
+    case "answer": return ["busy", ...tellAnswer(value), question];
     case "timeout": return ["ask", `${question} passed its deadline`];
     case "withdrawn": return ["idle", `No longer waiting for ${question}`];
     case "slept": return ["idle", `Timer ${quoted(key)} ended`];
@@ -46,10 +56,10 @@ function errorText(value) {
 function entryMoments(journal) {
   const seen = new Map();
   return journal.map((entry) => {
-    const [tone, text, value] = tell(entry);
+    const [tone, text, value, about] = tell(entry);
     const name = JSON.stringify([entry.task, entry.key, entry.at]);
     seen.set(name, (seen.get(name) ?? 0) + 1);
-    return { key: name + seen.get(name), at: entry.at, tone, text, value, by: entry.by, where: keyName(entry.task.split("/").at(-1)), entry };
+    return { key: name + seen.get(name), at: entry.at, tone, text, value, about, by: entry.by, where: keyName(entry.task.split("/").at(-1)), entry };
   });
 }
 
@@ -118,9 +128,12 @@ export function momentsOf({ thread, journal, history, activity }) {
   const isStart = first && !first.task && first.kind === "run" && Math.abs(microseconds(first.at) - microseconds(thread.created_at)) < 1e6;
   const past = [...entryMoments(journal.slice(isStart ? 1 : 0)), ...checkpointMoments(history).reverse(), ...retryMoments(activity.retries, history, thread)];
   for (const moment of past) moment.rank = microseconds(moment.at ?? moment.order);
+  past.sort((a, b) => a.rank - b.rank);
+  let task; // it is named only where it changes
+  for (const moment of past.filter(({ where }) => where)) [task, moment.where] = [moment.where, moment.where !== task && moment.where];
   return [
     { key: "start", at: thread.created_at, tone: "busy", text: "Started", by: thread.started_by },
-    ...past.sort((a, b) => a.rank - b.rank),
+    ...past,
     ...presentMoments(thread, activity),
   ];
 }

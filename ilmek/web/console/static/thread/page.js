@@ -110,7 +110,7 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
     const { thread } = known;
     const graph = graphNamed(thread.graph);
     const passed = new Set(branchOf(known.history, thread.checkpoint_id).slice(1).flatMap((snapshot) => snapshot.next));
-    const outcome = outcomeIn(thread.state);
+    const outcome = outcomeIn(thread);
     update(standing, badge(thread.status), outcome ? h("strong", { title: outcome }, capitalized(outcome)) : h("span.muted", describeStatus(thread.status)[2]));
     update(tools, toolbar(thread, actions));
     update(

@@ -11,11 +11,11 @@ function detail({ value, isLive }) {
 }
 
 function row(moment, repairs) {
-  const { key, at, tone, text, by, where, entry, isLive } = moment;
+  const { key, at, tone, text, by, where, about, entry, isLive } = moment;
   return h(
     `li.moment.${tone}${isLive ? ".live" : ""}`,
     { "data-key": key },
-    h("div.what", h("p", text, by && [" by ", h("strong", plain(by))], where && h("span.where", where)), detail(moment), entry && repairs(entry)),
+    h("div.what", h("p", text, by && [" by ", h("strong", plain(by))], where && h("span.tag", where)), about && h("p.detail", about), detail(moment), entry && repairs(entry)),
     h("span.at", at ? clock(at) : isLive && "now"),
   );
 }

@@ -84,7 +84,7 @@ export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
     close(fateOf(now));
     isSettled = isOnThread || !now.thread_status || isFinished(now.thread_status);
     if (isOnThread || !now.thread_status) return;
-    const outcome = isFinished(now.thread_status) && session.me.operator && (await outcomeOf(pause));
+    const outcome = session.me.operator && (await outcomeOf({ ...pause, status: now.thread_status }));
     afterwards.textContent = sentence(`Status now: ${outcome || describeStatus(now.thread_status)[0].toLowerCase()}`);
   }
 
