@@ -25,5 +25,5 @@ async def prepare() -> None:
 logging.disable()  # some of the threads fail on purpose
 asyncio.run(prepare())
 application = ["--app", "examples.console.graphs:graphs", "--deps", "examples.console.graphs:Deps"]
-serve = [sys.executable, "-m", "ilmek_sql.cli", "serve", "--url", URL, *application, "--by", "finance"]
+serve = [sys.executable, "-m", "ilmek_sql.cli", "serve", "--url", URL, *application, "--by", "manager"]
 os.execv(sys.executable, [*serve, *sys.argv[1:]])

@@ -84,7 +84,7 @@ async def review(state: Refund, ctx: Context[Deps]) -> Update[Refund]:
         decision = await ctx.interrupt(
             question,
             answer_type=Signed[Decision],
-            assignees=["finance"],
+            assignees=["finance", "manager"],
             exclude=[ctx.started_by, *state.approvers],
             timeout=state.deadline - datetime.now(UTC),  # both approvals share the one deadline
         )

@@ -25,7 +25,7 @@ export function objectField({ properties, required = [] }, place) {
     if (field.isFixed) touched.add(name);
     fields.set(name, field);
   }
-  const isFolded = (name) => place.foldsOptional && required.length > 0 && !touched.has(name);
+  const isFolded = (name) => Boolean(place.foldsOptional) && required.length > 0 && !touched.has(name);
   const elements = (folded) => [...fields].filter(([name]) => isFolded(name) === folded).map(([, field]) => field.element);
   const folded = elements(true);
   const more = folded.length > 0 && h("details", h("summary", counted(folded.length, "optional field")), h("div.stack", folded));

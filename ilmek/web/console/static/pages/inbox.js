@@ -22,7 +22,7 @@ export function inboxPage(query, signal) {
   const bar = filterBar("inbox", query, [
     operator && choiceFilter("mine", "For", [["", "Everyone"], ["true", "Me"]]),
     operator && graphFilter,
-    choiceFilter("order", "Order", [["", "Oldest first"], ["newest", "Newest first"]]),
+    choiceFilter("order", "Sort", [["", "Oldest"], ["newest", "Newest"]]),
     operator && labelFilter,
   ]);
   return h("div.narrow", h("div.title", heading("Inbox"), list.news), bar, list.element);

@@ -26,7 +26,7 @@ function threadRow(first) {
       h("th.id", { scope: "row" }, h("a", { href: threadHref(id), title: id }, shortId(id))),
       h("td.graph", graph),
       h("td.status", status ? badge(status) : "Deleted"),
-      h("td.remark", { title: note }, note, Object.entries(labels).map((pair) => h("span.tag", pair.join("=")))),
+      h("td.remark", { title: note }, note && h("span", note), Object.entries(labels).map((pair) => h("span.tag", pair.join("=")))),
       session.me.operator && h("td.by", by),
       h("td.when", fromNow(at)),
     );
@@ -92,7 +92,7 @@ export function threadsPage(query, signal) {
   const bar = filterBar("threads", query, [
     choiceFilter("status", "Status", [["", "Any"], ...Object.entries(STATUSES).map(([status, [name]]) => [status, name])]),
     operator && graphFilter,
-    choiceFilter("order", "Order", [["", "Newest first"], ["oldest", "Oldest first"]]),
+    choiceFilter("order", "Sort", [["", "Newest"], ["oldest", "Oldest"]]),
     operator && textFilter("started_by", "Started by"),
     operator && labelFilter,
   ]);

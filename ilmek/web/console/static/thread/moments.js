@@ -123,12 +123,14 @@ function presentMoments(thread, activity) {
 // `Date` drops microseconds, and two moments often share a millisecond.
 const microseconds = (at) => Date.parse(at.replace(/\.\d+/, "")) * 1000 + Number(at.match(/\.\d+/)?.[0] ?? 0) * 1e6;
 
-export function momentsOf({ thread, journal, history, activity }) {
+export function momentsOf({ thread, journal, history, hasEarlier, activity }) {
   const first = journal[0];
   const isStart = first && !first.task && first.kind === "run" && Math.abs(microseconds(first.at) - microseconds(thread.created_at)) < 1e6;
-  const past = [...entryMoments(journal.slice(isStart ? 1 : 0)), ...checkpointMoments(history).reverse(), ...retryMoments(activity.retries, history, thread)];
-  for (const moment of past) moment.rank = microseconds(moment.at ?? moment.order);
-  past.sort((a, b) => a.rank - b.rank);
+  const all = [...entryMoments(journal.slice(isStart ? 1 : 0)), ...checkpointMoments(history).reverse(), ...retryMoments(activity.retries, history, thread)];
+  for (const moment of all) moment.rank = microseconds(moment.at ?? moment.order);
+  // The story begins where both the journal and the history are loaded, so that it has no gaps.
+  const begin = Math.max(hasEarlier.journal ? microseconds(first.at) : 0, hasEarlier.history ? microseconds(history.at(-1).at) : 0);
+  const past = all.filter(({ rank }) => rank >= begin).sort((a, b) => a.rank - b.rank);
   let task; // it is named only where it changes
   for (const moment of past.filter(({ where }) => where)) [task, moment.where] = [moment.where, moment.where !== task && moment.where];
   return [

@@ -33,7 +33,7 @@ function toolbar(thread, actions) {
   };
   return [
     operator && action("Recover…", actions.recover, isFailed(status), "Only for a thread that has failed", isFailed(status) ? ".primary" : ""),
-    operator && action("New input…", () => openStart(thread), isFinished(status) && Boolean(graphNamed(thread.graph)), "Only for a thread that has ended"),
+    operator && action("Continue…", () => openStart(thread), isFinished(status) && Boolean(graphNamed(thread.graph)), "Only for a thread that has ended"),
     operator && button("Signal…", actions.signal),
     action("Stop…", actions.stop, !isFinished(status), "It has ended"),
     operator && action("Cancel…", actions.cancel, !isFinished(status), "It has ended"),

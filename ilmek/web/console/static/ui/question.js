@@ -35,8 +35,8 @@ export function readQuestion({ payload, key, node }) {
 
 function whoMayAnswer({ assignees, exclude }) {
   const named = (names) => names.map((name) => (name === session.me.id ? `${name} (you)` : name));
-  const who = assignees ? anyOf(named(assignees)) : "Any operator";
-  return exclude?.length ? `${who}, but not ${anyOf(named(exclude))}` : who;
+  const who = assignees ? anyOf(named(assignees.filter((name) => !exclude.includes(name)))) || "Nobody" : "Any operator";
+  return exclude.length ? `${who}, but not ${anyOf(named(exclude))}` : who;
 }
 
 function deadlineOf({ deadline }) {
@@ -108,6 +108,6 @@ export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
   );
   refresh();
   if (pause.can_answer) form.holdFor(SETTLING);
-  else form.forbid(pause.exclude?.includes(session.me.id) ? "Someone else must answer this one." : "This one is not yours to answer.");
+  else form.forbid(pause.exclude.includes(session.me.id) ? "Someone else must answer this one." : "This one is not yours to answer.");
   return { element, refresh, lookUp };
 }
