@@ -7,10 +7,13 @@ PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES) --dist worksteal
 # Tests and benchmarks start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint format chaos bench
+.PHONY: console demo test test-all lint format chaos bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/checkout.py
+
+console: .venv/.installed-web
+	$(BIN)/python -m examples.console --open
 
 test: .venv/.installed-dev
 	$(PYTEST) -m 'not long'

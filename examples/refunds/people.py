@@ -19,7 +19,9 @@ class SignIn:
     """Each person has a link with a code that nobody else can make, and is then known by a cookie."""
 
     def __init__(self, secret: str) -> None:
-        self.codes = {person.id: hmac.new(secret.encode(), person.id.encode(), "sha256").hexdigest() for person in PEOPLE}
+        self.codes = {
+            person.id: hmac.new(secret.encode(), person.id.encode(), "sha256").hexdigest() for person in PEOPLE
+        }
 
     def _holder(self, code: str) -> Actor | None:
         return next((each for each in PEOPLE if hmac.compare_digest(code.encode(), self.codes[each.id].encode())), None)

@@ -1,5 +1,6 @@
 """What users see of stored rows: pauses, threads and journal entries. None of it needs the application's code."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
@@ -83,6 +84,8 @@ class JournalEntry(_Listing):
     at: datetime
     by: str | None = None
     token: str | None = None  # of the pause that this entry closed
+    retries: int = 0  # the step's failed attempts after which another was due
+    is_undo: bool = False
 
 
 def to_datetime(microseconds: int) -> datetime:
@@ -140,6 +143,8 @@ def entries_of(rows: Sequence[EntryRow]) -> Iterator[JournalEntry]:
         shown = [row for entries in folded.tasks.values() for row in entries.values() if row.kind in _LISTED_KINDS]
         others = (Entry.load(row) for row in stored if row.kind.startswith((kinds.FORGOTTEN, kinds.SIGNED)))
         shown += [row for row in others if row.kind == kinds.SIGNED or row.details.get("by_hand")]
+        retries = Counter((row.task, row.key) for row in stored if row.kind.startswith(kinds.RETRYING))
+        undos = {(row.task, key) for row in shown for key in row.details.get("undos", ())}
         for row in sorted(shown, key=attrgetter("seq")):
             if row.seq not in listed and (row.task, row.key) not in folded.held:
                 listed.add(row.seq)
@@ -154,4 +159,6 @@ def entries_of(rows: Sequence[EntryRow]) -> Iterator[JournalEntry]:
                     at=to_datetime(row.at),
                     by=row.details.get("by"),
                     token=(wait.token or None) if wait else None,
+                    retries=retries[row.task, row.key],
+                    is_undo=(row.task, row.key) in undos,
                 )

@@ -9,8 +9,9 @@ from fastapi import FastAPI
 from ilmek import Actor, resume, run
 from ilmek.web import create_app
 from tests.console.graphs import asking, graphs
-from tests.support.browser import serving, visitors
+from tests.support.browser import visitors
 from tests.support.graphs import until
+from tests.support.servers import serving
 
 PREFIX = "/back office/v1"
 
@@ -50,7 +51,9 @@ class Site:
         return {"thread_id": thread_id, "checkpointer": self.checkpointer}
 
     async def ask(self, thread_id, payload=None, by="clerk", labels=None, **state):
-        await run(asking, {"payload": payload or f"Pay {thread_id}?", **state}, by=by, labels=labels, **self.on(thread_id))
+        await run(
+            asking, {"payload": payload or f"Pay {thread_id}?", **state}, by=by, labels=labels, **self.on(thread_id)
+        )
 
     async def answer(self, thread_id, answer, by):
         await resume(asking, answer, by=actor_named(by), **self.on(thread_id))

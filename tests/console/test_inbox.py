@@ -10,7 +10,9 @@ pytestmark = pytest.mark.long
 
 async def freeze(visitor):
     """The page hears nothing more, as between two refreshes. Its answers still arrive."""
-    await visitor.page.route("**/api/pending**", lambda route: None if route.request.method == "GET" else route.continue_())
+    await visitor.page.route(
+        "**/api/pending**", lambda route: None if route.request.method == "GET" else route.continue_()
+    )
 
 
 async def test_an_open_card_says_what_became_of_its_question(site, clock):

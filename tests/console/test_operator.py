@@ -6,8 +6,9 @@ import pytest
 from playwright.async_api import expect
 
 from ilmek_sql import SQLCheckpointer
-from tests.support.browser import WAYS, ServerProcess, visitors
+from tests.support.browser import WAYS, visitors
 from tests.support.forking import ROOT
+from tests.support.servers import ServerProcess
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 

@@ -32,7 +32,9 @@ async def test_someone_who_is_no_operator_sees_only_what_is_theirs_and_how_it_en
     visitor = await site.visit("clerk", "overview")
     page = visitor.page
     await expect(page.get_by_text("Nothing is waiting for you")).to_be_visible()
-    await expect(page.get_by_role("navigation", name="Pages").get_by_role("link")).to_have_text(["Inbox", "My requests"])
+    await expect(page.get_by_role("navigation", name="Pages").get_by_role("link")).to_have_text(
+        ["Inbox", "My requests"]
+    )
     await visitor.press(visitor.link("My requests"))
     await expect(page.get_by_role("rowheader")).to_have_text(["mine"])
     panel = await site.visit("clerk", "thread?id=mine&tab=timeline")

@@ -1,17 +1,16 @@
-"""The inbox page in headless Chromium."""
+"""The example in a process of its own, as its README starts it, and its people in Chromium."""
 
 import re
 
 import pytest
 from playwright.async_api import expect
 
-from ilmek_sql import SQLCheckpointer
+from tests.support.browser import visitors
+from tests.support.servers import ServerProcess
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
-MARKUP = (
-    '<b>Broken</b> <img src=x onerror="document.title=\'ran\'"> </p><script>document.title="ran"</script> &amp; çay'
-)
+REASON = '<b>Broken</b> <img src=x onerror="alert(1)"> &amp; çay'
 
 
 @pytest.fixture
@@ -20,63 +19,58 @@ def database_url(backend, request):
     return request.getfixturevalue(f"{backend}_url")
 
 
-def button(within, name):
-    return within.get_by_role("button", name=name)
+@pytest.fixture
+def server(database_url, tmp_path):
+    command = ["-m", "examples.refunds", "--url", database_url]
+    server = ServerProcess(tmp_path / "server.log", *command, ready="startup complete", REFUNDS_SECRET="secret")
+    yield server
+    server.kill()
 
 
-async def fill_claim(page, order_id, reason):
-    await page.get_by_label("Order").fill(order_id)
-    await page.get_by_label("Amount").fill("19.9")
-    await page.get_by_label("Reason").fill(reason)
-
-
-async def test_two_people_approve_a_refund_across_a_restart(page, server, payouts, database_url, tmp_path):
-    cards, progress, problem = page.get_by_role("article"), page.locator("#progress li"), page.get_by_role("alert")
+@pytest.mark.parametrize(("way", "backend"), [("desktop", "postgres"), ("phone", "sqlite"), ("keyboard", "sqlite")])
+async def test_two_people_approve_a_refund_across_a_restart(server, payouts, way):
     await server.start()
-    await page.goto(server.url)
-    await expect(page.get_by_text("Sign-in is the host application's job")).to_be_visible()
+    links = dict(re.findall(r"^(\S+) +(http\S+)$", server.log.read_text(), re.MULTILINE))
+    async with visitors() as visit:
+        support, first, second = [await visit(links[name], way) for name in ("support-1", "approver-1", "approver-2")]
 
-    await fill_claim(page, "A-1001", MARKUP)
-    await button(page, "Request").dblclick()
-    await expect(cards.locator(".reason")).to_have_text([MARKUP])
-    await expect(page.locator("article b, article img, article script")).to_have_count(0)
+        async def request(order):
+            await support.press("New request")
+            await support.type("Order", order)
+            await support.type("Amount", "12,50")
+            await support.type("Reason", REASON)
+            await support.press("Send request")
+            await expect(support.page.get_by_role("main")).to_contain_text(order)
 
-    await button(cards, "Approve").dblclick()
-    await expect(cards).to_contain_text("Approved by support.")
-    await expect(progress).to_have_text(["Approved by support"])
-    await expect(problem).to_be_empty()
-    await page.get_by_label("Acting as").fill(" Support")
-    await button(cards, "Approve").click()
-    await expect(problem).to_contain_text("it needs someone else")
-    await page.screenshot(path=tmp_path / "inbox.png", full_page=True)
+        await request("A-1001")
+        card = first.card("Refund 12.50 for order A-1001?")
+        await expect(card).to_contain_text(REASON)
+        await first.press("Approve")
+        await expect(card).to_contain_text("You approved this.")
+        await expect(support.page.get_by_role("main")).to_contain_text("Approved by approver-1")
 
-    await server.kill()
-    await page.get_by_label("Acting as").fill("<i>müdür</i>")
-    await button(cards, "Approve").click()
-    await expect(problem).to_contain_text("cannot be reached")
-    assert payouts() == []
+        # A reload changes nobody's name, so the second approval is not offered to the first approver.
+        await first.page.reload()
+        await expect(first.page.get_by_role("banner")).to_contain_text("approver-1")
+        await expect(first.page.get_by_text("Nothing is waiting for you")).to_be_visible()
 
-    await server.start()
-    await button(cards, "Approve").dblclick()
-    sent = re.compile(r"Sent 19\.90 \(receipt-")
-    await expect(progress).to_have_text(["Approved by support", "Approved by <i>müdür</i>", sent, "Paid and booked"])
-    await expect(page.get_by_text("Nothing is waiting.")).to_be_visible()
-    assert payouts() == [("A-1001", 1990)]
-    assert await page.title() == "Refunds"
-    async with SQLCheckpointer(database_url) as checkpointer:
-        assert [thread.status for thread in await checkpointer.threads()] == ["done"]
+        await second.press("Show 1 new")
+        await expect(second.card("A-1001")).to_contain_text("2 of 2, after approver-1")
+        server.kill()
+        await second.type("Comment", "Checked")
+        await second.press("Approve")
+        await expect(second.page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
+        assert payouts() == []
+        await server.start()
+        await second.press("Approve")
+        await expect(support.standing).to_have_text("FinishedPaid 12.50")
+        await expect(support.page.get_by_role("main")).to_contain_text("Approved by approver-2: Checked")
 
-    # The second click of a slow double click lands on the card that has taken the first one's place.
-    for order_id in ("A-1002", "A-1003"):
-        await fill_claim(page, order_id, "Late")
-        await button(page, "Request").click()
-        await expect(cards.last).to_contain_text(order_id)
-    answers = []
-    page.on("request", lambda request: answers.append(request) if "/answers/" in request.url else None)
-    await button(cards.first, "Reject").click()
-    await expect(cards).to_have_text([re.compile("A-1003")])
-    await page.mouse.down(click_count=2)
-    await page.mouse.up(click_count=2)
-    await page.reload()
-    await expect(cards).to_have_text([re.compile("A-1003")])
-    assert len(answers) == 1
+        await request("A-1002")
+        await first.type("Comment", "Too late")
+        await first.press("Reject")
+        await support.press(support.link("My requests").first)
+        outcomes = [re.compile("Rejected by approver-1: Too late"), re.compile("Paid 12.50")]
+        await expect(support.page.locator("tbody tr")).to_have_text(outcomes)
+    assert payouts() == [("A-1001", 1250)]
+    assert "Traceback" not in server.log.read_text()

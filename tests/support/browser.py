@@ -1,17 +1,12 @@
-"""People in Chromium, each with a browser profile of their own, and servers for them to visit."""
+"""People in Chromium, each with a browser profile of their own."""
 
-import asyncio
-import os
 import re
 import shutil
 from contextlib import asynccontextmanager
 
-import uvicorn
 from playwright.async_api import async_playwright, expect
 
 from tests.conftest import unavailable
-from tests.support.forking import ROOT, Process
-from tests.support.graphs import until
 
 expect.set_options(timeout=30_000)
 
@@ -118,43 +113,3 @@ async def visitors():
             found = faults.copy()
             await browser.close()
     assert found == []
-
-
-@asynccontextmanager
-async def serving(app):
-    """Runs an app in this process. Gives its server, with `url`."""
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, ws="none", timeout_graceful_shutdown=5))
-    task = asyncio.create_task(server.serve())
-    try:
-        await until(lambda: server.started)
-        server.url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
-        yield server
-    finally:
-        server.should_exit = True
-        await task
-
-
-class ServerProcess:
-    """`python ARGUMENTS --port N`. A restart keeps the port, so that an open page goes on working."""
-
-    def __init__(self, log, *arguments, ready, cwd=ROOT, **env):
-        self.log, self._arguments, self._ready = log, arguments, ready
-        self._options = {"cwd": cwd, "env": os.environ | env}
-        self._process, self._port = None, "0"
-
-    async def start(self, *options):
-        with self.log.open("w") as log:
-            self._process = Process(*self._arguments, "--port", self._port, *options, stdout=log, stderr=log, **self._options)
-
-        def is_ready():
-            assert self._process.returncode is None, self.log.read_text()
-            return self._ready in self.log.read_text()
-
-        await until(is_ready, 90)
-        self.url, self._port = re.search(r"(http://127\.0\.0\.1:(\d+))", self.log.read_text()).groups()
-
-    def kill(self):
-        if self._process:
-            with self._process:
-                self._process.kill()
-            self._process = None

@@ -13,7 +13,8 @@ function asciiDigit(digit) {
 
 /** Gives `{text}`, the number as JSON writes it, or `{complaint}`. */
 export function readNumber(typed) {
-  const tidy = typed.normalize("NFKC").trim().replace(/\p{Nd}/gu, asciiDigit).replace(/^[−–]/, "-");
+  const digitsInAscii = typed.trim().replace(/\p{Nd}/gu, asciiDigit);
+  const tidy = digitsInAscii.replace(/[\s．，－]/g, (mark) => mark.normalize("NFKC")).replace(/^[−–]/, "-");
   const [, sign, body, power = ""] = tidy.match(/^([+-]?)([\d.,٫٬'’ ]*\d[.,]?)(e[+-]?\d{1,3})?$/i) ?? [];
   const unreadable = { complaint: `Enter a number, such as 12 or 12${LOCAL_POINT}50, with no unit or currency sign.` };
   if (!body) return unreadable;

@@ -25,15 +25,15 @@ function tellAnswer(answer) {
 
 /** An entry's tone and text, its value if that is worth showing, and what it is about. */
 function tell(entry) {
-  const { kind, key, value, payload, by, is_undo: isUndo, failed_attempts: failed } = entry;
+  const { kind, key, value, payload, by, is_undo: isUndo, retries } = entry;
   const step = `${isUndo ? "Undo" : "Step"} ${quoted(key)}`;
   const question = payload === null ? quoted(key) : `“${readQuestion(entry)[0]}”`;
-  const tries = failed ? ` after ${counted(failed, "failed attempt")}` : "";
+  const tries = retries ? ` after ${counted(retries, "failed attempt")}` : "";
   switch (kind) {
     case "step": return [isUndo ? "ask" : "good", by ? `${step} set by hand` : `${step} done${tries}`, value];
     case "call": return ["good", `Subgraph ${quoted(key)} finished`, value];
-    case "failure": return ["bad", `${step} failed${tries}`, errorText(value)];
-    case "retrying": return ["bad", `${step} failed${failed > 1 ? ` ${failed} times` : ""} and has attempts left`, errorText(value)];
+    case "failure": return ["bad", `${step} failed${retries ? ` ${retries + 1} times` : ""}`, errorText(value)];
+    case "retrying": return ["bad", `${step} failed on attempt ${retries}, with another to follow`, errorText(value)];
     case "abandoned": return ["idle", `${step} given up`, value];
     case "forgotten": return ["idle", `${step} forgotten`];
     case "undoing": return ["bad", "Undoing what was done, because of a failure", errorText(value)];
