@@ -76,7 +76,11 @@ async def test_a_long_text_is_never_cut_and_each_objection_stands_by_its_field_i
     await expect(visitor.page.get_by_role("alert")).to_be_empty()
     await visitor.type("Code", "A-1 ")
     await visitor.press("Send answer")
+    await visitor.press("Correct it")  # no schema tells of decimal places, so only the node's replay objects
+    await expect(amount).to_be_focused()
     await expect(amount).to_have_accessible_description("Read as 0.125 Use at most 2 digits after the decimal point.")
+    colleague = await site.visit("approver-2")
+    await expect(colleague.card("Pay a?")).to_contain_text("This is asked again. Amount: Use at most 2 digits after")
     await visitor.type("Amount", "0,12")
     await visitor.press("Send answer")
     assert await site.answer_to("a") == {"code": "A-1", "amount": "0.12", "reason": "🧶" * 298 + "\n."}

@@ -122,8 +122,9 @@ async def test_markup_in_any_stored_text_stays_text(site):
     await expect(visitor.card(MARKUP)).to_contain_text("pay [U+202E]001 to")
     tabs = [f"{thread}&tab={tab}" for tab in ("timeline", "state", "history")]
     for target in ["threads", "overview", "inbox", *tabs, "thread?id=broken"]:
-        await page.goto("about:blank")
+        shown = await page.locator("main > *").element_handle()
         await page.goto(f"{site.url}/#/{target}")
+        await page.wait_for_function("shown => !shown.isConnected", arg=shown)
         await expect(page.get_by_role("main")).to_contain_text(MARKUP)
         await page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
         await expect(page.locator("details[open]:not(:has(summary + *))")).to_have_count(0)
@@ -159,10 +160,11 @@ async def test_no_two_nodes_of_a_drawing_overlap(site):
     lay_out = """async (cases) => {
         const { layOut } = await import("./console/thread/layout.js");
         return cases.map((each) => layOut(...each)).map(({ boxes, left, width }) =>
-            [width, Object.fromEntries([...boxes].map(([name, box]) => [name, [box.y, box.x - box.width / 2 - left, box.width]]))]);
+            [width, [...boxes].map(([name, box]) => [name, box.y, box.x - box.width / 2 - left, box.width])]);
     }"""
     drawings = await (await site.visit("operator")).page.evaluate(lay_out, cases)
-    for (nodes, _), (width, boxes) in zip(cases, drawings, strict=True):
+    for (nodes, _), (width, rows) in zip(cases, drawings, strict=True):
+        boxes = {name: place for name, *place in rows}
         assert set(nodes) <= set(boxes)
         assert all(0 <= left <= width - size for _, left, size in boxes.values())
         for (y, left, size), (next_y, next_left, _) in itertools.pairwise(sorted(boxes.values())):

@@ -173,8 +173,7 @@ async def test_a_shutdown_waits_for_the_payout_under_way(database_url, provider,
         await client.approve_twice()
         await until(lambda: provider.keys)
         client.server.should_exit = True
-        [worker] = [task for task in asyncio.all_tasks() if "Worker.serve" in repr(task.get_coro())]
-        await until(worker.cancelling)
+        await until(lambda: any(task.cancelling() for task in asyncio.all_tasks() if "Worker" in repr(task.get_coro())))
         provider.may_answer.set()
     assert (len(provider.keys), payouts()) == (1, [("A-1", 1999)])
 

@@ -29,7 +29,10 @@ function showRoute() {
   const route = currentRoute();
   if (route.token !== null) return location.reload(); // a sign-in link, pasted into a console that is open
   if (!session.me) return;
-  const pages = new Map([["threads", threadsPage], ["thread", threadPage]]);
+  const pages = new Map([
+    ["threads", threadsPage],
+    ["thread", threadPage],
+  ]);
   if (session.me.operator) pages.set("overview", overviewPage);
   drawBar(pages.has(route.page) ? route.page : "inbox");
   show(pages.get(route.page) ?? inboxPage, route.query);

@@ -45,7 +45,9 @@ function answerParts(root, isApproval = false) {
   }
 
   const isUntyped = !["type", "enum", "const", "options"].some((word) => schema[word] !== undefined);
-  const field = isUntyped ? anyField("Your answer") : rootField(root, { label: schema.properties ? "" : "Your answer" });
+  const field = isUntyped
+    ? anyField("Your answer")
+    : rootField(root, { label: schema.properties ? "" : "Your answer" });
   return { field, choices: [{ label: "Send answer", look: ".primary" }] };
 }
 

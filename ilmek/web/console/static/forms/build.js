@@ -44,7 +44,9 @@ function fieldFor(schema, place) {
     if (!place.isOptional) return objectField(schema, place);
     return optionalField(place, () => objectField(schema, { ...place, label: "", hint: "" }));
   }
-  return type === "object" && schema.additionalProperties instanceof Object ? mappingField(schema, place) : jsonField(place);
+  return type === "object" && schema.additionalProperties instanceof Object
+    ? mappingField(schema, place)
+    : jsonField(place);
 }
 
 /** A value of which nothing is known. The reader says what kind it is, since the text "no" is not a No. */
@@ -58,7 +60,8 @@ export function rootField(schema, place, root = schema) {
 
   function flip() {
     const value = field.read();
-    if (isJson && field.element.querySelector("[aria-invalid]") && field.element.querySelector("textarea").value) return;
+    if (isJson && field.element.querySelector("[aria-invalid]") && field.element.querySelector("textarea").value)
+      return;
     isJson = !isJson;
     const next = isJson
       ? jsonField({ label: place.label || "JSON", initial: value })

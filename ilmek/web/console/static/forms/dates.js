@@ -36,7 +36,9 @@ export function durationField(place) {
   const seconds = secondsIn(place.initial);
   const first = Object.values(UNITS).find((size) => seconds % size === 0) ?? 1;
   const control = h("input.short", { inputmode: "decimal", value: seconds === null ? null : seconds / first });
-  const options = Object.entries(UNITS).map(([name, size]) => h("option", { value: size, selected: size === first }, name));
+  const options = Object.entries(UNITS).map(([name, size]) =>
+    h("option", { value: size, selected: size === first }, name),
+  );
   const unit = h("select", { "aria-label": `Unit of ${place.label}`, onchange: () => touch(control) }, options);
   const parse = (typed) => {
     const { text, complaint } = readNumber(typed);

@@ -46,7 +46,14 @@ export function groupField(place, look, ...content) {
   const line = h("p.complaint", { id: newId() });
   const legend = place.label && h("legend", caption(place));
   const hint = place.hint && h("p.hint", place.hint);
-  const element = h(`fieldset.field${look}`, { tabindex: -1, "aria-describedby": line.id }, legend, hint, content, line);
+  const element = h(
+    `fieldset.field${look}`,
+    { tabindex: -1, "aria-describedby": line.id },
+    legend,
+    hint,
+    content,
+    line,
+  );
   const complain = complaining(element, line);
   element.addEventListener("input", () => complain());
   return { element, complain };

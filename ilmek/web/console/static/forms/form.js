@@ -40,6 +40,11 @@ export function form({ field, choices, send, beside, canRepeat = true }) {
     return wrong;
   }
 
+  function object(errors) {
+    alert.textContent = placeComplaints(field, errors).join(" ");
+    return focusComplaint();
+  }
+
   async function submit(event) {
     event.preventDefault();
     if (isHeld) return;
@@ -55,10 +60,11 @@ export function form({ field, choices, send, beside, canRepeat = true }) {
       await send(value, keys.get(text));
     } catch (problem) {
       if (!(problem instanceof Problem)) throw problem;
-      const lines = problem.errors?.length ? placeComplaints(field, problem.errors) : [sentence(problem.message)];
-      if (problem.isUncertain) lines.push(UNCERTAIN, canRepeat ? "Sending the same again is safe." : "Look before you try again.");
-      alert.textContent = lines.join(" ");
-      focusComplaint();
+      const advice = problem.isUncertain
+        ? [UNCERTAIN, canRepeat ? "Sending the same again is safe." : "Look before you try again."]
+        : [];
+      if (problem.errors?.length) object(problem.errors);
+      else alert.textContent = [sentence(problem.message), ...advice].join(" ");
     } finally {
       hold(false);
     }
@@ -76,6 +82,16 @@ export function form({ field, choices, send, beside, canRepeat = true }) {
     if (hadFocus) ending.focus({ preventScroll: true });
   }
 
+  /** Brings back a concluded form with what was typed in it, to be corrected. */
+  function reopen(errors) {
+    element.style.height = ending.style.minHeight = "";
+    element.classList.remove("concluded");
+    body.disabled = false;
+    keys.clear();
+    ending.replaceChildren(actions);
+    if (!object(errors)) ending.focus();
+  }
+
   function forbid(why) {
     body.remove();
     ending.replaceChildren(h("p.fate.idle", why));
@@ -86,5 +102,5 @@ export function form({ field, choices, send, beside, canRepeat = true }) {
     setTimeout(hold, milliseconds, false);
   }
 
-  return { element, conclude, forbid, holdFor };
+  return { element, conclude, reopen, forbid, holdFor };
 }

@@ -6,7 +6,14 @@ import { counted, spoken } from "../lib/words.js";
 import { groupField, touch } from "./field.js";
 import { simplify } from "./schema.js";
 
-const KINDS = { string: "Text", boolean: "Yes or no", number: "Number", integer: "Whole number", array: "List", object: "Fields" };
+const KINDS = {
+  string: "Text",
+  boolean: "Yes or no",
+  number: "Number",
+  integer: "Whole number",
+  array: "List",
+  object: "Fields",
+};
 
 /** Pydantic titles "order_id" as "Order Id". A title that someone wrote is kept. */
 function labelOf(name, { title }) {
@@ -26,9 +33,11 @@ export function objectField({ properties, required = [] }, place) {
     fields.set(name, field);
   }
   const isFolded = (name) => Boolean(place.foldsOptional) && required.length > 0 && !touched.has(name);
-  const elements = (folded) => [...fields].filter(([name]) => isFolded(name) === folded).map(([, field]) => field.element);
+  const elements = (folded) =>
+    [...fields].filter(([name]) => isFolded(name) === folded).map(([, field]) => field.element);
   const folded = elements(true);
-  const more = folded.length > 0 && h("details", h("summary", counted(folded.length, "optional field")), h("div.stack", folded));
+  const more =
+    folded.length > 0 && h("details", h("summary", counted(folded.length, "optional field")), h("div.stack", folded));
   const group = groupField(place, place.label ? ".nested" : "", h("div.stack", elements(false), more));
 
   function read() {
@@ -48,7 +57,14 @@ export function tupleField({ prefixItems }, place) {
   const fields = prefixItems.map((schema, index) =>
     place.inner(schema, { label: schema.title ?? `Part ${index + 1}`, initial: place.initial?.[index] }),
   );
-  const group = groupField(place, ".nested", h("div.stack", fields.map((field) => field.element)));
+  const group = groupField(
+    place,
+    ".nested",
+    h(
+      "div.stack",
+      fields.map((field) => field.element),
+    ),
+  );
   return { ...group, read: () => fields.map((field) => field.read()), child: (index) => fields[index] };
 }
 
@@ -73,12 +89,16 @@ export function listField({ items, minItems = 0, maxItems = Infinity }, place) {
   function add(initial) {
     const label = `${place.label || "Item"} ${++made}`;
     const field = place.inner(items, { label, initial });
-    const remove = button("Remove", () => {
-      rows.splice(rows.indexOf(field), 1);
-      row.remove();
-      more.focus();
-      touch(list);
-    }, ".quiet");
+    const remove = button(
+      "Remove",
+      () => {
+        rows.splice(rows.indexOf(field), 1);
+        row.remove();
+        more.focus();
+        touch(list);
+      },
+      ".quiet",
+    );
     remove.setAttribute("aria-label", `Remove ${label}`);
     const row = h("div.entry", field.element, remove);
     rows.push(field);
@@ -86,10 +106,14 @@ export function listField({ items, minItems = 0, maxItems = Infinity }, place) {
     return row;
   }
 
-  const more = button(`Add to ${place.label || "the list"}`, () => {
-    add().querySelector("input, select, textarea, button").focus();
-    touch(list);
-  }, ".add");
+  const more = button(
+    `Add to ${place.label || "the list"}`,
+    () => {
+      add().querySelector("input, select, textarea, button").focus();
+      touch(list);
+    },
+    ".add",
+  );
   const blanks = Array.from({ length: place.isOptional ? 0 : Math.min(minItems, 20) });
   for (const item of Array.isArray(place.initial) ? place.initial : blanks) add(item);
   const group = groupField(place, ".nested", list, more);
@@ -105,7 +129,10 @@ export function listField({ items, minItems = 0, maxItems = Infinity }, place) {
 
 /** Names of the reader's choosing, each with a value. */
 export function mappingField({ additionalProperties }, place) {
-  const prefixItems = [{ type: "string", title: "Name", format: "name" }, { ...additionalProperties, title: "Value" }];
+  const prefixItems = [
+    { type: "string", title: "Name", format: "name" },
+    { ...additionalProperties, title: "Value" },
+  ];
   const initial = isObject(place.initial) ? Object.entries(place.initial) : [];
   const list = listField({ items: { type: "array", prefixItems } }, { ...place, initial });
   let names = [];
@@ -122,9 +149,17 @@ export function mappingField({ additionalProperties }, place) {
 }
 
 function holds(schema, value) {
-  if (!isObject(value)) return schema.type === (Array.isArray(value) ? "array" : typeof value) || (schema.type === "integer" && Number.isInteger(value));
+  if (!isObject(value))
+    return (
+      schema.type === (Array.isArray(value) ? "array" : typeof value) ||
+      (schema.type === "integer" && Number.isInteger(value))
+    );
   const fixed = Object.entries(schema.properties ?? {}).filter(([, each]) => "const" in each);
-  return schema.type === "object" && fixed.every(([name, each]) => value[name] === each.const) && (schema.required ?? []).every((name) => name in value);
+  return (
+    schema.type === "object" &&
+    fixed.every(([name, each]) => value[name] === each.const) &&
+    (schema.required ?? []).every((name) => name in value)
+  );
 }
 
 /** One of several kinds. The reader chooses the kind, and then gets its field. */
@@ -132,12 +167,18 @@ export function unionField(options, place) {
   const names = options.map((each) => each.name ?? each.title ?? each.format ?? KINDS[each.type] ?? "JSON");
   const first = place.initial === undefined ? -1 : options.findIndex((each) => holds(each, place.initial));
   const kinds = names.map((name, index) => h("option", { value: index, selected: index === first }, name));
-  const chooser = h("select", { "aria-label": `Kind of ${place.label || "value"}` }, h("option", { value: "" }, "Choose a kind…"), kinds);
+  const chooser = h(
+    "select",
+    { "aria-label": `Kind of ${place.label || "value"}` },
+    h("option", { value: "" }, "Choose a kind…"),
+    kinds,
+  );
   const [fields, slot] = [new Map(), h("div")];
   const chosen = () => fields.get(chooser.value);
   chooser.onchange = () => {
     const [option, initial] = [options[chooser.value], chooser.value === String(first) ? place.initial : undefined];
-    if (option && !chosen()) fields.set(chooser.value, place.inner(option, { label: option.properties ? "" : names[chooser.value], initial }));
+    if (option && !chosen())
+      fields.set(chooser.value, place.inner(option, { label: option.properties ? "" : names[chooser.value], initial }));
     slot.replaceChildren(chosen()?.element ?? "");
   };
   chooser.onchange();

@@ -35,7 +35,9 @@ export function numberField(schema, place) {
     if (complaint) return { complaint };
     if (isWhole && !/^-?\d+$/.test(text)) return { complaint: "Enter a whole number, with digits only." };
     const isDoubtful = /^-?[1-9]\d{0,2}\.\d{3}$/.test(text);
-    const echo = isDoubtful ? `Read as ${Number(text)}, not ${text.replace(".", "")}` : text !== typed.trim() && `Read as ${text}`;
+    const echo = isDoubtful
+      ? `Read as ${Number(text)}, not ${text.replace(".", "")}`
+      : text !== typed.trim() && `Read as ${text}`;
     return { value: schema.asText ? text : new Exact(text), echo, complaint: outOfBounds(Number(text), schema) };
   });
 }
@@ -44,15 +46,26 @@ export const choiceName = (value) =>
   typeof value === "boolean" ? (value ? "Yes" : "No") : typeof value === "string" ? spoken(value) : stringify(value);
 
 export function choiceField(values, place, nameOf = choiceName) {
-  const initial = values.findIndex((value) => place.initial !== undefined && stringify(value) === stringify(place.initial));
+  const initial = values.findIndex(
+    (value) => place.initial !== undefined && stringify(value) === stringify(place.initial),
+  );
   if (values.length > MOST_BUTTONS || (place.isOptional && initial < 0)) {
-    const options = values.map((value, index) => h("option", { value: index, selected: index === initial }, nameOf(value)));
+    const options = values.map((value, index) =>
+      h("option", { value: index, selected: index === initial }, nameOf(value)),
+    );
     const control = h("select", h("option", { value: "" }, "Choose…"), options);
     return inputField(control, place, (index) => ({ value: values[index] }));
   }
   const name = newId();
   const radios = values.map((_, index) => h("input", { type: "radio", name, checked: index === initial }));
-  const field = groupField(place, "", h("div.choices", radios.map((radio, index) => h("label", radio, nameOf(values[index])))));
+  const field = groupField(
+    place,
+    "",
+    h(
+      "div.choices",
+      radios.map((radio, index) => h("label", radio, nameOf(values[index]))),
+    ),
+  );
   const read = () => {
     const index = radios.findIndex((radio) => radio.checked);
     return index < 0 ? field.complain("Choose one.") : values[index];
@@ -63,7 +76,14 @@ export function choiceField(values, place, nameOf = choiceName) {
 /** Any number of choices. */
 export function tickField(values, place) {
   const boxes = values.map((value) => h("input", { type: "checkbox", checked: place.initial?.includes(value) }));
-  const field = groupField(place, "", h("div.choices", boxes.map((box, index) => h("label", box, choiceName(values[index])))));
+  const field = groupField(
+    place,
+    "",
+    h(
+      "div.choices",
+      boxes.map((box, index) => h("label", box, choiceName(values[index]))),
+    ),
+  );
   return { ...field, read: () => values.filter((_, index) => boxes[index].checked) };
 }
 

@@ -27,7 +27,10 @@ export function simplify(given, root, links = 0) {
 }
 
 function lookUp(reference, root) {
-  const steps = reference.split("/").slice(1).map((step) => step.replaceAll("~1", "/").replaceAll("~0", "~"));
+  const steps = reference
+    .split("/")
+    .slice(1)
+    .map((step) => step.replaceAll("~1", "/").replaceAll("~0", "~"));
   return reference.startsWith("#") ? steps.reduce((schema, step) => schema?.[step], root) : null;
 }
 

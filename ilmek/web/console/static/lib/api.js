@@ -57,7 +57,9 @@ async function call(target, options) {
   if (response.ok && (isJson || !text)) return isJson ? parse(text) : null;
   const document = isJson ? parse(text) : {};
   if (typeof document?.detail !== "string") {
-    throw new Problem(response.ok ? 0 : response.status, { detail: `The server gave an unexpected reply (${response.status}).` });
+    throw new Problem(response.ok ? 0 : response.status, {
+      detail: `The server gave an unexpected reply (${response.status}).`,
+    });
   }
   const problem = new Problem(response.status, document);
   if (response.status === 401) onSignedOut(problem);

@@ -2,7 +2,11 @@
 
 import { h } from "./dom.js";
 
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+];
 const RELATIVE = new Intl.RelativeTimeFormat("en");
 const format = (options) => new Intl.DateTimeFormat(undefined, options);
 const FULL = format({ dateStyle: "medium", timeStyle: "long" });

@@ -29,10 +29,12 @@ export function badge(status) {
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 /** "order_id" reads "Order id". What does not look like a name in code is left as it is. */
-export const spoken = (name) => (/^[a-z][a-z0-9]*(_[a-z0-9]+)*$/.test(name) ? capitalized(name.replaceAll("_", " ")) : name);
+export const spoken = (name) =>
+  /^[a-z][a-z0-9]*(_[a-z0-9]+)*$/.test(name) ? capitalized(name.replaceAll("_", " ")) : name;
 
 /** "charge#0" is "charge", and "charge#1" is "charge (2)". */
-export const keyName = (key) => key.replace(/#(\d+)$/, (_, number) => (number === "0" ? "" : ` (${Number(number) + 1})`));
+export const keyName = (key) =>
+  key.replace(/#(\d+)$/, (_, number) => (number === "0" ? "" : ` (${Number(number) + 1})`));
 
 export const sentence = (text) => capitalized(text) + (/[.?!…]$/.test(text) ? "" : ".");
 
@@ -41,4 +43,5 @@ export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${
 export const anyOf = (names) => new Intl.ListFormat("en", { type: "disjunction" }).format(names);
 
 /** A generated id is cut to its start, which is enough to tell it from its neighbours. */
-export const shortId = (id) => (/^[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}$/.test(id) ? `${id.slice(0, 8)}…${id.slice(-4)}` : id);
+export const shortId = (id) =>
+  /^[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}$/.test(id) ? `${id.slice(0, 8)}…${id.slice(-4)}` : id;

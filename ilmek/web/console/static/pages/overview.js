@@ -19,7 +19,12 @@ function tiles(counts) {
     const [name, tone] = describeStatus(status);
     const count = total(counts.filter((row) => row.status === status));
     const target = href(page, page === "threads" ? { status } : {});
-    return h(`a.card.tile.${count ? tone : "idle"}`, { href: target }, h("strong", count.toLocaleString("en")), h("span", name));
+    return h(
+      `a.card.tile.${count ? tone : "idle"}`,
+      { href: target },
+      h("strong", count.toLocaleString("en")),
+      h("span", name),
+    );
   };
   return h("div.tiles", tile("interrupted", "inbox"), tile("error"), tile("running"), tile("queued"));
 }
@@ -32,11 +37,23 @@ function countTable(counts) {
     const count = total(counts.filter((row) => row.graph === graph && row.status === status));
     const [name, tone] = describeStatus(status);
     const link = { href: href("threads", { graph, status }), "aria-label": `${graph}, ${name}: ${count}` };
-    return h(count ? "td" : "td.none", { "data-name": name }, count ? h(`a.${tone}`, link, count.toLocaleString("en")) : "–");
+    return h(
+      count ? "td" : "td.none",
+      { "data-name": name },
+      count ? h(`a.${tone}`, link, count.toLocaleString("en")) : "–",
+    );
   };
   const row = (graph) =>
-    h("tr", { "data-key": graph }, h("th", { scope: "row" }, h("a", { href: href("threads", { graph }) }, graph)), statuses.map((status) => cell(graph, status)));
-  const head = h("tr", ["Graph", ...statuses.map((status) => describeStatus(status)[0])].map((name) => h("th", { scope: "col" }, name)));
+    h(
+      "tr",
+      { "data-key": graph },
+      h("th", { scope: "row" }, h("a", { href: href("threads", { graph }) }, graph)),
+      statuses.map((status) => cell(graph, status)),
+    );
+  const head = h(
+    "tr",
+    ["Graph", ...statuses.map((status) => describeStatus(status)[0])].map((name) => h("th", { scope: "col" }, name)),
+  );
   return h("div.card.flush", h("table.counts", h("thead", head), h("tbody", graphs.map(row))));
 }
 
@@ -46,15 +63,33 @@ function waits(title, rows, nothing) {
 
 function oldestQuestion(pause) {
   const link = h("a", { href: threadHref(pause.thread_id) }, readQuestion(pause)[0]);
-  return h("li", { "data-key": pause.token }, h("div", link, h("small", `${pause.graph} · ${shortId(pause.thread_id)}`)), fromNow(pause.created_at));
+  return h(
+    "li",
+    { "data-key": pause.token },
+    h("div", link, h("small", `${pause.graph} · ${shortId(pause.thread_id)}`)),
+    fromNow(pause.created_at),
+  );
 }
 
 function oldestOthers(counts) {
   const waiting = counts.filter((row) => row.waiting_since && row.status !== "interrupted");
-  return waiting.sort((a, b) => Date.parse(a.waiting_since) - Date.parse(b.waiting_since)).slice(0, OLDEST).map((row) => {
-    const link = h("a", { href: href("threads", { graph: row.graph, status: row.status, order: "oldest" }) }, row.graph);
-    return h("li", { "data-key": `${row.status} ${row.graph}` }, h("div", link, h("small", counted(row.count, "thread"))), badge(row.status), fromNow(row.waiting_since));
-  });
+  return waiting
+    .sort((a, b) => Date.parse(a.waiting_since) - Date.parse(b.waiting_since))
+    .slice(0, OLDEST)
+    .map((row) => {
+      const link = h(
+        "a",
+        { href: href("threads", { graph: row.graph, status: row.status, order: "oldest" }) },
+        row.graph,
+      );
+      return h(
+        "li",
+        { "data-key": `${row.status} ${row.graph}` },
+        h("div", link, h("small", counted(row.count, "thread"))),
+        badge(row.status),
+        fromNow(row.waiting_since),
+      );
+    });
 }
 
 export function overviewPage(_, signal) {

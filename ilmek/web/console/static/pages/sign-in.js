@@ -20,6 +20,14 @@ function tokenForm(done) {
 }
 
 export function signInPage({ takesToken, complaint, done }) {
-  const elsewhere = [h("p", "Sign in to the application that this console belongs to, and then come back."), button("Try again", done)];
-  return h("div.card.sign-in.stack", heading("Sign in"), complaint && h("p.note", complaint), takesToken ? tokenForm(done) : elsewhere);
+  const elsewhere = [
+    h("p", "Sign in to the application that this console belongs to, and then come back."),
+    button("Try again", done),
+  ];
+  return h(
+    "div.card.sign-in.stack",
+    heading("Sign in"),
+    complaint && h("p.note", complaint),
+    takesToken ? tokenForm(done) : elsewhere,
+  );
 }

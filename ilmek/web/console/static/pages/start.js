@@ -11,7 +11,11 @@ import { openDialog } from "../ui/dialog.js";
 const OPTIONS = {
   type: "object",
   properties: {
-    thread_id: { type: "string", format: "name", description: "Made up if you leave it out. An id that exists continues that thread." },
+    thread_id: {
+      type: "string",
+      format: "name",
+      description: "Made up if you leave it out. An id that exists continues that thread.",
+    },
     labels: { type: "object", additionalProperties: { type: "string", format: "label" } },
   },
 };
@@ -28,7 +32,11 @@ function startForm(graph, threadId, { close, back }) {
   const options = session.me.operator && !threadId && buildField(OPTIONS, { label: "" });
   const field = {
     ...input,
-    element: h("div.stack", input.element, options && h("details", h("summary", "Thread id and labels"), options.element)),
+    element: h(
+      "div.stack",
+      input.element,
+      options && h("details", h("summary", "Thread id and labels"), options.element),
+    ),
     read: () => ({ input: input.read(), thread_id: threadId, ...(options && options.read()) }),
   };
 
@@ -38,7 +46,12 @@ function startForm(graph, threadId, { close, back }) {
     go(threadHref(started.thread_id));
   }
 
-  return form({ field, choices: [{ label: session.me.operator ? "Start" : "Send request", look: ".primary" }], send, beside: back() }).element;
+  return form({
+    field,
+    choices: [{ label: session.me.operator ? "Start" : "Send request", look: ".primary" }],
+    send,
+    beside: back(),
+  }).element;
 }
 
 /** With a thread, gives it new input. */
@@ -47,9 +60,17 @@ export function openStart(thread) {
   const title = thread ? "Continue with new input" : session.me.operator ? "Start a run" : "New request";
   openDialog(title, (dialog) => {
     const slot = h("div");
-    const chooser = h("select", { id: "start-graph" }, graphs.map(({ name }) => h("option", name)));
+    const chooser = h(
+      "select",
+      { id: "start-graph" },
+      graphs.map(({ name }) => h("option", name)),
+    );
     chooser.onchange = () => slot.replaceChildren(startForm(graphs[chooser.selectedIndex], thread?.thread_id, dialog));
     chooser.onchange();
-    return [graphs.length > 1 && h("div.field", h("label", { for: chooser.id }, session.me.operator ? "Graph" : "Kind"), chooser), slot];
+    return [
+      graphs.length > 1 &&
+        h("div.field", h("label", { for: chooser.id }, session.me.operator ? "Graph" : "Kind"), chooser),
+      slot,
+    ];
   });
 }

@@ -26,7 +26,12 @@ function threadRow(first) {
       h("th.id", { scope: "row" }, h("a", { href: threadHref(id), title: id }, shortId(id))),
       h("td.graph", graph),
       h("td.status", status ? badge(status) : "Deleted"),
-      h("td.remark", { title: note }, note && h("span", note), Object.entries(labels).map((pair) => h("span.tag", pair.join("=")))),
+      h(
+        "td.remark",
+        { title: note },
+        note && h("span", note),
+        Object.entries(labels).map((pair) => h("span.tag", pair.join("="))),
+      ),
       session.me.operator && h("td.by", by),
       h("td.when", fromNow(at)),
     );
@@ -44,11 +49,15 @@ function threadRow(first) {
   /** It no longer fits the filter, or newer threads have pushed it off this page. */
   async function lookUp() {
     if (!thread.status || performance.now() < lookedUp) return draw();
-    const latest = await threadApi(thread.thread_id).get().catch((problem) => {
-      if (problem.status !== 404) throw problem;
-      return { ...thread, status: null };
-    });
-    lookedUp = performance.now() + (isFinished(latest.status) ? 6 * LOOK_UP_GAP : latest.status === thread.status ? LOOK_UP_GAP : 0);
+    const latest = await threadApi(thread.thread_id)
+      .get()
+      .catch((problem) => {
+        if (problem.status !== 404) throw problem;
+        return { ...thread, status: null };
+      });
+    lookedUp =
+      performance.now() +
+      (isFinished(latest.status) ? 6 * LOOK_UP_GAP : latest.status === thread.status ? LOOK_UP_GAP : 0);
     await refresh(latest);
   }
 
@@ -57,7 +66,11 @@ function threadRow(first) {
 }
 
 function finder() {
-  const box = h("input", { "aria-label": "Open a thread by its id", placeholder: "Open by id…", autocapitalize: "off" });
+  const box = h("input", {
+    "aria-label": "Open a thread by its id",
+    placeholder: "Open by id…",
+    autocapitalize: "off",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     if (box.value.trim()) go(threadHref(box.value.trim()));
@@ -72,7 +85,10 @@ export function threadsPage(query, signal) {
   const nothing = Object.keys(query).some((name) => name !== "order")
     ? empty("Nothing matches", h("a", { href: href("threads") }, "Clear the filters"))
     : operator
-      ? empty("No threads yet", "A thread is one case that goes through a graph, such as one order. Start a run to make one.")
+      ? empty(
+          "No threads yet",
+          "A thread is one case that goes through a graph, such as one order. Start a run to make one.",
+        )
       : empty("No requests yet", "Those that you make appear here, with what became of them.");
   const column = (look, name) => h(`th.${look}`, { scope: "col" }, name);
   const columns = [
@@ -86,15 +102,36 @@ export function threadsPage(query, signal) {
   const container = h("tbody");
   const frame = h("div.card.flush", h("table.threads", h("thead", h("tr", columns)), container));
   const list = steadyList(
-    { page: "threads", query, path: "threads", filters, keyOf: (thread) => thread.thread_id, makeRow: threadRow, container, frame, nothing },
+    {
+      page: "threads",
+      query,
+      path: "threads",
+      filters,
+      keyOf: (thread) => thread.thread_id,
+      makeRow: threadRow,
+      container,
+      frame,
+      nothing,
+    },
     signal,
   );
   const bar = filterBar("threads", query, [
-    choiceFilter("status", "Status", [["", "Any"], ...Object.entries(STATUSES).map(([status, [name]]) => [status, name])]),
+    choiceFilter("status", "Status", [
+      ["", "Any"],
+      ...Object.entries(STATUSES).map(([status, [name]]) => [status, name]),
+    ]),
     operator && graphFilter,
-    choiceFilter("order", "Sort", [["", "Newest"], ["oldest", "Oldest"]]),
+    choiceFilter("order", "Sort", [
+      ["", "Newest"],
+      ["oldest", "Oldest"],
+    ]),
     operator && textFilter("started_by", "Started by"),
     operator && labelFilter,
   ]);
-  return h("div", h("div.title", heading(operator ? "Threads" : "My requests"), list.news, operator && finder()), bar, list.element);
+  return h(
+    "div",
+    h("div.title", heading(operator ? "Threads" : "My requests"), list.news, operator && finder()),
+    bar,
+    list.element,
+  );
 }

@@ -11,16 +11,19 @@ import { notify } from "../ui/page.js";
 import { readQuestion } from "../ui/question.js";
 import { describeCheckpoint } from "./history.js";
 
-const FORK_WARNING = "Nothing that has been done is undone. Later steps run again as new, so a payment among them is made again.";
+const FORK_WARNING =
+  "Nothing that has been done is undone. Later steps run again as new, so a payment among them is made again.";
 
 export function threadActions(id, api, onDone) {
   const name = `“${shortId(id)}”`;
 
-  const sending = (path, done, bodyOf = () => ({})) => async (value, key) => {
-    await api.post(path, bodyOf(value), key);
-    notify(done);
-    onDone();
-  };
+  const sending =
+    (path, done, bodyOf = () => ({})) =>
+    async (value, key) => {
+      await api.post(path, bodyOf(value), key);
+      notify(done);
+      onDone();
+    };
 
   const stop = () =>
     askFirst({
@@ -34,7 +37,10 @@ export function threadActions(id, api, onDone) {
   const cancel = () =>
     askFirst({
       title: `Cancel ${name}?`,
-      text: ["It is cut off at once and cannot be resumed. Nothing that it has done is undone.", "To let it clean up first, stop it instead."],
+      text: [
+        "It is cut off at once and cannot be resumed. Nothing that it has done is undone.",
+        "To let it clean up first, stop it instead.",
+      ],
       label: "Cancel it",
       isGrave: true,
       send: sending("/cancel", "Cancelled."),
@@ -49,13 +55,20 @@ export function threadActions(id, api, onDone) {
     });
 
   function signal() {
-    const [signalName, value] = [buildField({ type: "string", format: "name" }, { label: "Signal's name" }), anyField("Value")];
+    const [signalName, value] = [
+      buildField({ type: "string", format: "name" }, { label: "Signal's name" }),
+      anyField("Value"),
+    ];
     askFirst({
       title: `Send a signal to ${name}`,
       text: "A signal is a message that the thread takes when it next asks for one of this name. It cannot be taken back.",
-      field: { element: h("div.stack", signalName.element, value.element), read: () => [signalName.read(), value.read()] },
+      field: {
+        element: h("div.stack", signalName.element, value.element),
+        read: () => [signalName.read(), value.read()],
+      },
       label: "Send",
-      send: ([to, value], key) => sending(`/signals/${encodeURIComponent(to)}`, "Signal sent.", () => ({ value }))(value, key),
+      send: ([to, value], key) =>
+        sending(`/signals/${encodeURIComponent(to)}`, "Signal sent.", () => ({ value }))(value, key),
     });
   }
 
@@ -63,10 +76,18 @@ export function threadActions(id, api, onDone) {
     askFirst({
       title: `Set the result of “${keyName(key)}”`,
       text: "The thread takes this as what the step gave, and does not run it. Check first what really happened.",
-      field: jsonField({ label: "Result", initial, hint: 'Written as JSON: "text" in double quotes, or null for no result.' }),
+      field: jsonField({
+        label: "Result",
+        initial,
+        hint: 'Written as JSON: "text" in double quotes, or null for no result.',
+      }),
       label: "Set the result",
       isGrave: true,
-      send: sending("/steps/set", "The result is set. It is used when the thread goes on.", (value) => ({ task, key, value })),
+      send: sending("/steps/set", "The result is set. It is used when the thread goes on.", (value) => ({
+        task,
+        key,
+        value,
+      })),
     });
 
   const forgetStep = ({ task, key }) =>
@@ -84,23 +105,35 @@ export function threadActions(id, api, onDone) {
     const text = [`The thread goes back to this point: ${describeCheckpoint(snapshot)}.`, FORK_WARNING];
     if (pending.length) return forkWithAnswer(pending, text, forking);
     const field = next.length ? undefined : inputFieldOf(graph, true);
-    askFirst({ title: `Fork ${name}?`, text, field, label: "Fork it", isGrave: true, canRepeat: Boolean(field), send: forking((input) => ({ input })) });
+    askFirst({
+      title: `Fork ${name}?`,
+      text,
+      field,
+      label: "Fork it",
+      isGrave: true,
+      canRepeat: Boolean(field),
+      send: forking((input) => ({ input })),
+    });
   }
 
   function forkWithAnswer(pending, text, forking) {
-    openDialog(`Fork ${name} with another answer?`, ({ close, back }) => {
-      const slot = h("div");
-      const options = pending.map((pause) => h("option", `${readQuestion(pause)[0]} (${keyName(pause.key)})`));
-      const chooser = h("select", { "aria-label": "Question" }, options);
-      chooser.onchange = () => {
-        const pause = pending[chooser.selectedIndex];
-        const send = (answer, key) => forking(() => ({ answers: { [pause.id]: answer } }))(answer, key).then(close);
-        const beside = Object.assign(back(), { autofocus: true });
-        slot.replaceChildren(answerForm(pause.answer_schema, send, { beside }).element);
-      };
-      chooser.onchange();
-      return [text.map((line) => h("p", line)), pending.length > 1 && chooser, slot];
-    }, "Go back");
+    openDialog(
+      `Fork ${name} with another answer?`,
+      ({ close, back }) => {
+        const slot = h("div");
+        const options = pending.map((pause) => h("option", `${readQuestion(pause)[0]} (${keyName(pause.key)})`));
+        const chooser = h("select", { "aria-label": "Question" }, options);
+        chooser.onchange = () => {
+          const pause = pending[chooser.selectedIndex];
+          const send = (answer, key) => forking(() => ({ answers: { [pause.id]: answer } }))(answer, key).then(close);
+          const beside = Object.assign(back(), { autofocus: true });
+          slot.replaceChildren(answerForm(pause.answer_schema, send, { beside }).element);
+        };
+        chooser.onchange();
+        return [text.map((line) => h("p", line)), pending.length > 1 && chooser, slot];
+      },
+      "Go back",
+    );
   }
 
   return { stop, cancel, recover, signal, setStep, forgetStep, fork };

@@ -15,17 +15,26 @@ function pathOf({ points, source, target, isBack }) {
   // An edge meets a node on the side that it comes from, so that two arrows do not share one point.
   const xAt = (box, other) =>
     box.x + (box.width && (isBack ? 16 : 0) + Math.max(-box.width / 4, Math.min(box.width / 4, (other.x - box.x) / 4)));
-  return stops.slice(1).map((to, index) => {
-    const from = stops[index];
-    const [x1, y1, x2, y2] = [xAt(from, to), from.y + way * HALF, xAt(to, from), to.y - way * (HALF + 1)];
-    const middle = (y1 + y2) / 2;
-    return `${index ? "L" : "M"}${x1},${y1} C${x1},${middle} ${x2},${middle} ${x2},${y2}`;
-  }).join(" ");
+  return stops
+    .slice(1)
+    .map((to, index) => {
+      const from = stops[index];
+      const [x1, y1, x2, y2] = [xAt(from, to), from.y + way * HALF, xAt(to, from), to.y - way * (HALF + 1)];
+      const middle = (y1 + y2) / 2;
+      return `${index ? "L" : "M"}${x1},${y1} C${x1},${middle} ${x2},${middle} ${x2},${y2}`;
+    })
+    .join(" ");
 }
 
 function nodeShape(name, { x, y, width }, look, isCurrent) {
   const isEdge = name === START || name === END;
-  const text = isEdge ? (name === START ? "Start" : "End") : name.length > LONGEST_NAME ? `${name.slice(0, LONGEST_NAME - 1)}…` : name;
+  const text = isEdge
+    ? name === START
+      ? "Start"
+      : "End"
+    : name.length > LONGEST_NAME
+      ? `${name.slice(0, LONGEST_NAME - 1)}…`
+      : name;
   return svg(
     `g.node${isEdge ? ".terminal" : ""}${look}`,
     { "aria-current": isCurrent ? "step" : null },
@@ -41,15 +50,26 @@ export function graphDrawing(graph, { status, next }, passed) {
   const { boxes, lines, left, width, height } = layouts.get(graph);
   const current = new Set(isFinished(status) ? [] : next);
   const hasPassed = (name) => name === START || passed.has(name) || (name === END && status === "done");
-  const look = (name) => (current.has(name) ? `.current.${describeStatus(status)[1]}` : hasPassed(name) ? ".passed" : "");
+  const look = (name) =>
+    current.has(name) ? `.current.${describeStatus(status)[1]}` : hasPassed(name) ? ".passed" : "";
   const where = current.size ? `Now at ${[...current].join(", ")}` : describeStatus(status)[0];
   const arrow = { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 6, markerHeight: 6, orient: "auto" };
-  const choosers = graph.edges.filter(({ target }) => target === null).map(({ source }) => (source === START ? "The start" : source));
+  const choosers = graph.edges
+    .filter(({ target }) => target === null)
+    .map(({ source }) => (source === START ? "The start" : source));
   const picture = svg(
     "svg",
-    { viewBox: `${left} 0 ${width} ${height}`, width, height, role: "img", "aria-label": `The graph ${graph.name}. ${where}.` },
+    {
+      viewBox: `${left} 0 ${width} ${height}`,
+      width,
+      height,
+      role: "img",
+      "aria-label": `The graph ${graph.name}. ${where}.`,
+    },
     svg("marker", arrow, svg("path", { d: "M0,0 L8,4 L0,8 z" })),
-    lines.map((line) => svg(line.conditional ? "path.edge.maybe" : "path.edge", { d: pathOf(line), "marker-end": "url(#arrow)" })),
+    lines.map((line) =>
+      svg(line.conditional ? "path.edge.maybe" : "path.edge", { d: pathOf(line), "marker-end": "url(#arrow)" }),
+    ),
     [...boxes].map(([name, box]) => nodeShape(name, box, look(name), current.has(name))),
   );
   return [

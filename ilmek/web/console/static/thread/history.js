@@ -9,7 +9,8 @@ import { valueView } from "../ui/value.js";
 import { branchOf } from "./moments.js";
 
 export function describeCheckpoint({ next, pending }) {
-  if (pending.length) return pending.length > 1 ? `Asking ${pending.length} questions` : `Asking “${readQuestion(pending[0])[0]}”`;
+  if (pending.length)
+    return pending.length > 1 ? `Asking ${pending.length} questions` : `Asking “${readQuestion(pending[0])[0]}”`;
   return next.length ? `Before ${[...new Set(next)].join(", ")}` : "At the end";
 }
 
@@ -23,13 +24,14 @@ function changedFields(snapshot, parent) {
   return changes.get(snapshot);
 }
 
-export function historyView(history, head, fork, showEarlier) {
+export function historyView(history, { checkpoint_id: head, error }, fork, showEarlier) {
   const branch = new Set(branchOf(history, head));
   const rows = history.map((snapshot) => {
     const { checkpoint_id: id, at, state } = snapshot;
     const parent = history.find((each) => each.checkpoint_id === snapshot.parent_id);
     const changed = parent && changedFields(snapshot, parent);
     const mark = id === head ? "current" : !branch.has(snapshot) && "left behind by a fork";
+    const canFork = id !== head || Boolean(error && snapshot.pending.length); // an answer may be what made it fail
     return h(
       `li.moment.${id === head ? "busy" : "idle"}`,
       { "data-key": id },
@@ -38,7 +40,11 @@ export function historyView(history, head, fork, showEarlier) {
         h("p", describeCheckpoint(snapshot), mark && h("span.tag", mark)),
         changed && h("p.detail", `Changed: ${changed}`),
         disclosure("State at that time", () => valueView(state)),
-        id !== head && h("div.repairs", button("Fork from here…", () => fork(snapshot), ".quiet")),
+        canFork &&
+          h(
+            "div.repairs",
+            button("Fork from here…", () => fork(snapshot), ".quiet"),
+          ),
       ),
       h("span.at", clock(at)),
     );

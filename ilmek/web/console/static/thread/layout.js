@@ -6,7 +6,8 @@ export const HEIGHT = 34;
 const [ROW_GAP, GAP, MARGIN, LETTER] = [30, 18, 8, 7.4];
 export const LONGEST_NAME = 22;
 
-const widthOf = (name) => (name === START || name === END ? 56 : 36 + LETTER * Math.max(6, Math.min(name.length, LONGEST_NAME)));
+const widthOf = (name) =>
+  name === START || name === END ? 56 : 36 + LETTER * Math.max(6, Math.min(name.length, LONGEST_NAME));
 
 /** The nodes in an order in which only loops lead back, by a depth-first walk. */
 function ordered(names, edges) {
@@ -24,7 +25,8 @@ function ordered(names, edges) {
 function rowNumbers(order, downward) {
   const rows = new Map(order.map((name) => [name, name === START ? 0 : 1]));
   for (const name of order) {
-    for (const { source, target } of downward) if (source === name) rows.set(target, Math.max(rows.get(target), rows.get(name) + 1));
+    for (const { source, target } of downward)
+      if (source === name) rows.set(target, Math.max(rows.get(target), rows.get(name) + 1));
   }
   if (rows.has(END)) rows.set(END, 1 + Math.max(...[...rows].map(([name, row]) => (name === END ? 0 : row))));
   return rows;

@@ -32,8 +32,21 @@ function toolbar(thread, actions) {
     return Object.assign(element, { title: isPossible ? "" : whyNot });
   };
   return [
-    operator && action("Recover…", actions.recover, isFailed(status), "Only for a thread that has failed", isFailed(status) ? ".primary" : ""),
-    operator && action("Continue…", () => openStart(thread), isFinished(status) && Boolean(graphNamed(thread.graph)), "Only for a thread that has ended"),
+    operator &&
+      action(
+        "Recover…",
+        actions.recover,
+        isFailed(status),
+        "Only for a thread that has failed",
+        isFailed(status) ? ".primary" : "",
+      ),
+    operator &&
+      action(
+        "Continue…",
+        () => openStart(thread),
+        isFinished(status) && Boolean(graphNamed(thread.graph)),
+        "Only for a thread that has ended",
+      ),
     operator && button("Signal…", actions.signal),
     action("Stop…", actions.stop, !isFinished(status), "It has ended"),
     operator && action("Cancel…", actions.cancel, !isFinished(status), "It has ended"),
@@ -42,14 +55,25 @@ function toolbar(thread, actions) {
 
 function failureView({ error, failure }, actions) {
   const step = failure?.step && { task: failure.task, key: failure.step };
-  const title = step ? `Step “${keyName(step.key)}” failed` : failure?.task ? `It failed in ${keyName(failure.task)}` : "It failed";
+  const title = step
+    ? `Step “${keyName(step.key)}” failed`
+    : failure?.task
+      ? `It failed in ${keyName(failure.task)}`
+      : "It failed";
   return h(
     "section.card.failure.stack",
     h("h2", title),
     h("p.text", plain(error)),
-    failure && failure.traceback !== error && disclosure("Traceback", () => h("pre", { tabindex: 0 }, plain(failure.traceback))),
-    step && h("p.hint", "Recover to try the step again. If it did its work in spite of the error, set its result first."),
-    step && h("div.actions", button("Set its result…", () => actions.setStep(step))),
+    failure &&
+      failure.traceback !== error &&
+      disclosure("Traceback", () => h("pre", { tabindex: 0 }, plain(failure.traceback))),
+    step &&
+      h("p.hint", "Recover to try the step again. If it did its work in spite of the error, set its result first."),
+    step &&
+      h(
+        "div.actions",
+        button("Set its result…", () => actions.setStep(step)),
+      ),
   );
 }
 
@@ -59,7 +83,10 @@ function aboutView(thread) {
   const labels = Object.entries(thread.labels).map((pair) => h("div", link(pair.join("="), { label: pair.join("=") })));
   return facts([
     ["Id", h("span.whole", thread.thread_id)],
-    [operator ? "Graph" : "Kind", [link(thread.graph, { graph: thread.graph }), operator && `, version ${thread.version}`]],
+    [
+      operator ? "Graph" : "Kind",
+      [link(thread.graph, { graph: thread.graph }), operator && `, version ${thread.version}`],
+    ],
     ["Started", dayAndClock(thread.created_at)],
     ["Started by", thread.started_by && link(thread.started_by, { started_by: thread.started_by })],
     ["Changed", fromNow(thread.updated_at)],
@@ -77,16 +104,32 @@ function repairButtons({ thread, history }, actions) {
   return (entry) => {
     if (!isOpen || !REPAIRABLE.includes(entry.kind) || Date.parse(entry.at) < Date.parse(since)) return null;
     const step = { ...entry, value: entry.kind === "step" ? entry.value : undefined };
-    return h("div.repairs", button("Set result…", () => actions.setStep(step), ".quiet"), button("Forget…", () => actions.forgetStep(step), ".quiet"));
+    return h(
+      "div.repairs",
+      button("Set result…", () => actions.setStep(step), ".quiet"),
+      button("Forget…", () => actions.forgetStep(step), ".quiet"),
+    );
   };
 }
 
 export function threadPage({ id = "", tab: firstTab }, signal) {
   const { operator } = session.me;
   const api = threadApi(id);
-  const [standing, tools, problem, panel, side, tabs] = ["p.standing", "div.actions.tools", "div", "div.panel", "aside.stack", "nav.tabs"].map((name) => h(name));
+  const [standing, tools, problem, panel, side, tabs] = [
+    "p.standing",
+    "div.actions.tools",
+    "div",
+    "div.panel",
+    "aside.stack",
+    "nav.tabs",
+  ].map((name) => h(name));
   const [questions, moreQuestions, cards] = [h("div.cards"), h("div"), new Map()];
-  const body = h("div.columns", { hidden: true }, h("div.stack.main", questions, moreQuestions, problem, h("section.card", operator && tabs, panel)), side);
+  const body = h(
+    "div.columns",
+    { hidden: true },
+    h("div.stack.main", questions, moreQuestions, problem, h("section.card", operator && tabs, panel)),
+    side,
+  );
   const missing = h("div", h("p.loading", "Loading…"));
   let tab = operator ? (TABS.includes(firstTab) ? firstTab : "timeline") : "state";
 
@@ -98,27 +141,48 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
 
   function panelView(known) {
     const { thread, hasEarlier } = known;
-    if (tab === "state") return [valueView(thread.state), operator && disclosure("As JSON", () => jsonView(thread.state))];
+    if (tab === "state")
+      return [valueView(thread.state), operator && disclosure("As JSON", () => jsonView(thread.state))];
     if (tab === "history") {
       const fork = (snapshot) => actions.fork(snapshot, graphNamed(thread.graph));
-      return historyView(known.history, thread.checkpoint_id, fork, hasEarlier.history && source.showEarlier);
+      return historyView(known.history, thread, fork, hasEarlier.history && source.showEarlier);
     }
-    return timelineView(momentsOf(known), repairButtons(known, actions), (hasEarlier.journal || hasEarlier.history) && source.showEarlier);
+    return timelineView(
+      momentsOf(known),
+      repairButtons(known, actions),
+      (hasEarlier.journal || hasEarlier.history) && source.showEarlier,
+    );
   }
 
   function draw(known) {
     const { thread } = known;
     const graph = graphNamed(thread.graph);
-    const passed = new Set(branchOf(known.history, thread.checkpoint_id).slice(1).flatMap((snapshot) => snapshot.next));
+    const passed = new Set(
+      branchOf(known.history, thread.checkpoint_id)
+        .slice(1)
+        .flatMap((snapshot) => snapshot.next),
+    );
     const outcome = outcomeIn(thread);
-    update(standing, badge(thread.status), outcome ? h("strong", { title: outcome }, capitalized(outcome)) : h("span.muted", describeStatus(thread.status)[2]));
+    update(
+      standing,
+      badge(thread.status),
+      outcome
+        ? h("strong", { title: outcome }, capitalized(outcome))
+        : h("span.muted", describeStatus(thread.status)[2]),
+    );
     update(tools, toolbar(thread, actions));
     update(
       problem,
-      thread.unloadable && h("p.note", `This server cannot load the thread, so it shows what is stored: ${thread.unloadable}`),
+      thread.unloadable &&
+        h("p.note", `This server cannot load the thread, so it shows what is stored: ${thread.unloadable}`),
       thread.error && failureView(thread, actions),
     );
-    update(tabs, TABS.map((name) => h("button", { type: "button", onclick: () => choose(name), "aria-pressed": name === tab }, capitalized(name))));
+    update(
+      tabs,
+      TABS.map((name) =>
+        h("button", { type: "button", onclick: () => choose(name), "aria-pressed": name === tab }, capitalized(name)),
+      ),
+    );
     update(panel, h("div.stack", { "data-key": tab }, panelView(known)));
     update(
       side,
@@ -134,14 +198,24 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
       cards.set(pause.token, questionCard(pause, { isOnThread: true, onAnswered: source.refreshSoon }));
       questions.append(cards.get(pause.token).element);
     }
-    update(moreQuestions, pending.length > MOST_CARDS && h("a", { href: href("inbox", { thread: id }) }, `All ${pending.length} questions`));
+    update(
+      moreQuestions,
+      pending.length > MOST_CARDS && h("a", { href: href("inbox", { thread: id }) }, `All ${pending.length} questions`),
+    );
     const open = new Set(pending.map(({ token }) => token));
     for (const [token, card] of cards) await (open.has(token) ? card.refresh() : card.lookUp());
   }
 
   function onChange(known, { isStreaming = false } = {}) {
     body.hidden = standing.hidden = tools.hidden = !known.thread;
-    update(missing, !known.thread && empty("There is no such thread", operator ? "It may have been deleted." : "It may be someone else's, or have been deleted."));
+    update(
+      missing,
+      !known.thread &&
+        empty(
+          "There is no such thread",
+          operator ? "It may have been deleted." : "It may be someone else's, or have been deleted.",
+        ),
+    );
     if (!known.thread) return;
     draw(known);
     return isStreaming || drawQuestions(known.thread.pending);
@@ -151,5 +225,10 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
   const actions = threadActions(id, api, source.refreshSoon);
   standing.setAttribute("role", "status");
   const back = h("a.back", { href: href("threads") }, operator ? "Threads" : "My requests");
-  return h("div", h("div.thread-head", h("div", back, heading(shortId(id) || "Thread"), standing), tools), missing, body);
+  return h(
+    "div",
+    h("div.thread-head", h("div", back, heading(shortId(id) || "Thread"), standing), tools),
+    missing,
+    body,
+  );
 }

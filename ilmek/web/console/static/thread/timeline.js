@@ -15,7 +15,13 @@ function row(moment, repairs) {
   return h(
     `li.moment.${tone}${isLive ? ".live" : ""}`,
     { "data-key": key },
-    h("div.what", h("p", text, by && [" by ", h("strong", plain(by))], where && h("span.tag", where)), about && h("p.detail", about), detail(moment), entry && repairs(entry)),
+    h(
+      "div.what",
+      h("p", text, by && [" by ", h("strong", plain(by))], where && h("span.tag", where)),
+      about && h("p.detail", about),
+      detail(moment),
+      entry && repairs(entry),
+    ),
     h("span.at", at ? clock(at) : isLive && "now"),
   );
 }
@@ -23,6 +29,8 @@ function row(moment, repairs) {
 /** `repairs(entry)` gives the buttons for an entry, and `showEarlier` is there if the start is not loaded. */
 export function timelineView(moments, repairs, showEarlier) {
   const [start, ...rest] = moments.map((moment) => row(moment, repairs));
-  const earlier = showEarlier && h("li.moment.idle", { "data-key": "earlier" }, h("div.what", button("Show earlier", showEarlier, ".quiet")));
+  const earlier =
+    showEarlier &&
+    h("li.moment.idle", { "data-key": "earlier" }, h("div.what", button("Show earlier", showEarlier, ".quiet")));
   return h("ol.timeline", { "aria-label": "Timeline" }, start, earlier, rest);
 }

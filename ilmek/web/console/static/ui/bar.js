@@ -7,7 +7,11 @@ import { session } from "../lib/session.js";
 import { openStart } from "../pages/start.js";
 import { notify } from "./page.js";
 
-const signOut = () => remove("session").then(() => location.reload(), (problem) => notify(problem.message));
+const signOut = () =>
+  remove("session").then(
+    () => location.reload(),
+    (problem) => notify(problem.message),
+  );
 
 export function drawBar(page) {
   const { me, graphs } = session;

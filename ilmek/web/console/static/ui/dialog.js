@@ -23,7 +23,10 @@ export function askFirst({ title, text, field, label, isGrave = false, canRepeat
       close();
     };
     const choices = [{ label, look: isGrave ? ".danger" : ".primary" }];
-    return [[text].flat().map((line) => line && h("p", line)), form({ field, choices, send: submit, beside: wayOut, canRepeat }).element];
+    return [
+      [text].flat().map((line) => line && h("p", line)),
+      form({ field, choices, send: submit, beside: wayOut, canRepeat }).element,
+    ];
   };
   openDialog(title, content, "Go back");
 }

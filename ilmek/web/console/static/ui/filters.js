@@ -28,7 +28,11 @@ export const choiceFilter = (name, label, options) => (query) => {
 };
 
 export const textFilter = (name, label, placeholder) => (query) =>
-  labelled(name, label, h("input", { id: `filter-${name}`, name, placeholder, value: query[name], autocapitalize: "off" }));
+  labelled(
+    name,
+    label,
+    h("input", { id: `filter-${name}`, name, placeholder, value: query[name], autocapitalize: "off" }),
+  );
 
 export const graphFilter = (query) =>
   choiceFilter("graph", "Graph", [["", "All"], ...session.graphs.map(({ name }) => [name, name])])(query);
@@ -37,4 +41,7 @@ export const labelFilter = textFilter("label", "Label", "name=value");
 
 /** "tenant=acme, region=eu" as the API takes it. */
 export const labelsOf = (text = "") =>
-  text.split(/,(?=[^,=]*=)/).map((pair) => pair.trim().replace(/\s*=\s*/, "=")).filter(Boolean);
+  text
+    .split(/,(?=[^,=]*=)/)
+    .map((pair) => pair.trim().replace(/\s*=\s*/, "="))
+    .filter(Boolean);

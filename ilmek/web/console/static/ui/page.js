@@ -20,4 +20,7 @@ export function notify(text) {
 
 /** A list of names and values. Those with no value are left out. */
 export const facts = (pairs) =>
-  h("dl.facts", pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );

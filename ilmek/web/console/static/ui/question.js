@@ -1,13 +1,14 @@
 // A question's card: what is asked, of whom and by when, its form, and in the end what became of it.
 
 import { get, post } from "../lib/api.js";
-import { h, newId, update } from "../lib/dom.js";
+import { button, h, newId, update } from "../lib/dom.js";
 import { isObject } from "../lib/json.js";
 import { threadHref } from "../lib/route.js";
 import { session } from "../lib/session.js";
 import { dayAndClock, fromNow, secondsUntil } from "../lib/time.js";
 import { anyOf, describeStatus, isFinished, keyName, sentence, shortId, spoken } from "../lib/words.js";
 import { answerForm } from "../forms/answer.js";
+import { objectionsIn, placeComplaints } from "../forms/complaints.js";
 import { fateOf, refusalOf, takenOf } from "./fates.js";
 import { outcomeOf } from "./outcome.js";
 import { facts } from "./page.js";
@@ -15,7 +16,7 @@ import { plain, valueView } from "./value.js";
 
 const TITLE_FIELDS = ["question", "title", "prompt", "message"];
 const SETTLING = 700; // a click this soon after a card appears was aimed at something else
-const LOOK_UP_GAP = 2500;
+const LOOK_UP_GAP = 8000; // for an open question that newer ones have pushed off the page
 
 /** A payload as a line to head its card, and the rest. */
 export function readQuestion({ payload, key, node }) {
@@ -35,7 +36,9 @@ export function readQuestion({ payload, key, node }) {
 
 function whoMayAnswer({ assignees, exclude }) {
   const named = (names) => names.map((name) => (name === session.me.id ? `${name} (you)` : name));
-  const who = assignees ? anyOf(named(assignees.filter((name) => !exclude.includes(name)))) || "Nobody" : "Any operator";
+  const who = assignees
+    ? anyOf(named(assignees.filter((name) => !exclude.includes(name)))) || "Nobody"
+    : "Any operator";
   return exclude.length ? `${who}, but not ${anyOf(named(exclude))}` : who;
 }
 
@@ -49,10 +52,11 @@ export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
   const path = `pending/${encodeURIComponent(pause.token)}`;
   const [title, details] = readQuestion(pause);
   const [id, about, afterwards] = [newId(), h("div"), h("span")];
-  let [isClosed, isSending, isSettled, lookedUp] = [false, false, false, 0];
+  let stage = "open"; // then "sending", "closed", and "settled" once there is nothing more to learn
+  let nextLookUp = 0;
 
   async function send(answer, key) {
-    isSending = true;
+    stage = "sending";
     try {
       await post(path, { answer }, { key });
       close(takenOf(answer));
@@ -61,53 +65,79 @@ export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
       if (!refusalOf(problem)) throw problem;
       close(refusalOf(problem));
     } finally {
-      isSending = false;
+      if (stage === "sending") stage = "open";
     }
   }
 
   function close([tone, text]) {
-    if (isClosed) return;
-    isClosed = true;
+    stage = "closed";
     element.classList.add("closed");
     form.conclude(h(`p.fate.${tone}`, h("strong", text), " ", afterwards));
   }
 
   /** For a question that is no longer listed: why, and how its thread has gone on. */
   async function lookUp() {
-    if (isSending || isSettled || performance.now() - lookedUp < LOOK_UP_GAP) return;
+    const before = stage;
+    if (stage === "sending" || stage === "settled" || (stage === "open" && performance.now() < nextLookUp)) return;
     const now = await get(path).catch((problem) => {
       if (problem.status !== 404) throw problem;
       return { state: "unknown" };
     });
-    lookedUp = now.state === "open" ? performance.now() : 0;
-    if (now.state === "open" || isSending) return;
-    close(fateOf(now));
-    isSettled = isOnThread || !now.thread_status || isFinished(now.thread_status);
+    if (stage !== before) return;
+    nextLookUp = performance.now() + LOOK_UP_GAP;
+    if (now.state === "open") return stage === "closed" && now.rejected && offerAgain(now.rejected);
+    if (stage === "open") close(fateOf(now));
+    if (!now.thread_status || isFinished(now.thread_status)) stage = "settled";
     if (isOnThread || !now.thread_status) return;
     const outcome = session.me.operator && (await outcomeOf({ ...pause, status: now.thread_status }));
     afterwards.textContent = sentence(`Status now: ${outcome || describeStatus(now.thread_status)[0].toLowerCase()}`);
   }
 
-  function refresh() {
-    if (isClosed) return;
-    const asked = fromNow(pause.created_at);
-    update(about, facts([["Who may answer", whoMayAnswer(pause)], ["Deadline", deadlineOf(pause)], ["Asked", asked]]));
+  /** The graph's own checks run after an answer is stored, and may reopen the question under the same token. */
+  function offerAgain(rejected) {
+    const reopen = () => {
+      stage = "open";
+      element.classList.remove("closed");
+      form.reopen(objectionsIn(rejected));
+    };
+    stage = "settled";
+    const again = pause.can_answer && button("Correct it", reopen, ".quiet");
+    form.conclude(h("p.fate.bad", h("span", h("strong", "The answer was not accepted after all."), " ", again)));
   }
 
-  const form = answerForm(pause.answer_schema, send, { isApproval: isObject(pause.payload) && "tool" in pause.payload });
+  function refresh() {
+    if (stage === "closed") return lookUp();
+    const asked = fromNow(pause.created_at);
+    update(
+      about,
+      facts([
+        ["Who may answer", whoMayAnswer(pause)],
+        ["Deadline", deadlineOf(pause)],
+        ["Asked", asked],
+      ]),
+    );
+  }
+
+  const form = answerForm(pause.answer_schema, send, {
+    isApproval: isObject(pause.payload) && "tool" in pause.payload,
+  });
   const source = [pause.graph, pause.graph && " · ", shortId(pause.thread_id)];
   const element = h(
     "article.card.question",
     { "aria-labelledby": id },
     !isOnThread && h("p.source", session.me.operator ? h("a", { href: threadHref(pause.thread_id) }, source) : source),
     h("h2", { id, dir: "auto" }, title),
-    pause.rejected && h("p.note", `This is asked again. ${sentence(pause.rejected)}`),
+    pause.rejected &&
+      h("p.note", "This is asked again. ", placeComplaints(null, objectionsIn(pause.rejected)).join(" ")),
     details !== null && h("div.payload", valueView(details)),
     about,
     form.element,
   );
   refresh();
   if (pause.can_answer) form.holdFor(SETTLING);
-  else form.forbid(pause.exclude.includes(session.me.id) ? "Someone else must answer this one." : "This one is not yours to answer.");
+  else
+    form.forbid(
+      pause.exclude.includes(session.me.id) ? "Someone else must answer this one." : "This one is not yours to answer.",
+    );
   return { element, refresh, lookUp };
 }

@@ -14,7 +14,10 @@ const earlierPage = new Map(); // the cursor that led to each cursor
  * `makeRow(item)` gives `{element, refresh(item), lookUp()}`. `lookUp` is for a row that has left the listing.
  * Gives the element, and `news`: a button for the heading, which shows what has come since.
  */
-export function steadyList({ page, query, path, filters, keyOf, makeRow, container, frame = container, nothing }, signal) {
+export function steadyList(
+  { page, query, path, filters, keyOf, makeRow, container, frame = container, nothing },
+  signal,
+) {
   const rows = new Map();
   const [blank, pager] = [h("div", h("p.loading", "Loading…")), h("nav.pager", { "aria-label": "More pages" })];
   const news = button("", () => go(location.hash), ".news");
@@ -25,7 +28,10 @@ export function steadyList({ page, query, path, filters, keyOf, makeRow, contain
       return await get(path, { ...filters, limit: PAGE_SIZE, after: query.after });
     } catch (problem) {
       if (!(problem instanceof Problem) || ![400, 403, 404, 410, 422].includes(problem.status)) throw problem;
-      update(blank, empty("This link does not work", problem.message, " ", h("a", { href: href(page) }, "Start afresh")));
+      update(
+        blank,
+        empty("This link does not work", problem.message, " ", h("a", { href: href(page) }, "Start afresh")),
+      );
       return null;
     }
   }
@@ -38,19 +44,21 @@ export function steadyList({ page, query, path, filters, keyOf, makeRow, contain
       for (const [key, item] of items) rows.set(key, makeRow(item));
       container.append(...[...rows.values()].map((row) => row.element));
       frame.hidden = !rows.size;
-      last = listing.next;
       update(blank, !rows.size && nothing);
-      drawPager();
+      drawPager(listing.next);
     }
+    const isFull = last && !filters.newest_first; // so what moves up from the next page is not new
     const added = [...items.keys()].filter((key) => !rows.has(key)).length;
-    news.textContent = added ? `Show ${added}${added === PAGE_SIZE ? "+" : ""} new` : "";
+    news.textContent = added ? `Show ${added}${added === PAGE_SIZE ? "+" : ""} ${isFull ? "more" : "new"}` : "";
+    if (!added && listing.next && !last) drawPager(listing.next);
     for (const [key, row] of rows) {
       if (signal.aborted) return;
       await (items.has(key) ? row.refresh(items.get(key)) : row.lookUp());
     }
   }
 
-  function drawPager() {
+  function drawPager(next) {
+    last = next;
     const link = (text, after) => h("a.button", { href: href(page, { ...query, after }) }, text);
     if (last) earlierPage.set(last, query.after);
     const previous = earlierPage.get(query.after);

@@ -36,12 +36,21 @@ function textView(text) {
 
 function entriesView(entries, isList, level) {
   const [first, rest] = [entries.slice(0, MOST_ITEMS), entries.slice(MOST_ITEMS)];
-  const field = ([name, item]) => h("div", h("dt", { title: name }, plain(spoken(name))), h("dd", valueView(item, level)));
+  const field = ([name, item]) =>
+    h("div", h("dt", { title: name }, plain(spoken(name))), h("dd", valueView(item, level)));
   const view = isList
-    ? h("ol.items", { start: Number(first[0][0]) + 1 }, first.map(([, item]) => h("li", valueView(item, level))))
+    ? h(
+        "ol.items",
+        { start: Number(first[0][0]) + 1 },
+        first.map(([, item]) => h("li", valueView(item, level))),
+      )
     : h("dl.fields", first.map(field));
   if (!rest.length) return view;
-  return h("div", view, disclosure(`${rest.length.toLocaleString("en")} more`, () => entriesView(rest, isList, level)));
+  return h(
+    "div",
+    view,
+    disclosure(`${rest.length.toLocaleString("en")} more`, () => entriesView(rest, isList, level)),
+  );
 }
 
 /** A value on one line, if it fits on one. */
