@@ -9,6 +9,7 @@ from ilmek_sql import SQLCheckpointer
 from tests.support.browser import WAYS, visitors
 from tests.support.forking import ROOT
 from tests.support.servers import ServerProcess
+from tests.web.support import migrated
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
@@ -22,7 +23,8 @@ async def visit():
 
 
 @pytest.fixture
-def server(sqlite_url, tmp_path):
+async def server(sqlite_url, tmp_path):
+    await migrated(sqlite_url)
     command = ["-m", "ilmek_sql.cli", "serve", "--url", sqlite_url, "--app", "tests.console.graphs:graphs"]
     server = ServerProcess(tmp_path / "server.log", *command, ready="Serving at", ILMEK_TOKEN=TOKEN)
     yield server

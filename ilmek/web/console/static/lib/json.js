@@ -13,10 +13,12 @@ export class Exact {
 
 export const isObject = (value) => value instanceof Object && Object.getPrototypeOf(value) === Object.prototype;
 
+const isLong = (text = "") => /[\d.]{16}/.test(text);
+
 export function parse(text) {
-  if (!/[\d.]{16}/.test(text)) return JSON.parse(text);
+  if (!isLong(text)) return JSON.parse(text);
   return JSON.parse(text, (_, value, context) =>
-    typeof value === "number" && context && String(value) !== context.source ? new Exact(context.source) : value,
+    typeof value === "number" && isLong(context?.source) ? new Exact(context.source) : value,
   );
 }
 
