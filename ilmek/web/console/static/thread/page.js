@@ -90,7 +90,7 @@ function aboutView(thread) {
     ["Started", dayAndClock(thread.created_at)],
     ["Started by", thread.started_by && link(thread.started_by, { started_by: thread.started_by })],
     ["Changed", fromNow(thread.updated_at)],
-    ["Wakes", thread.due_at && ["sleeping", "interrupted"].includes(thread.status) && dayAndClock(thread.due_at)],
+    ["Next due", thread.due_at && ["sleeping", "interrupted"].includes(thread.status) && dayAndClock(thread.due_at)],
     ["Crashes", thread.crashes],
     ["Labels", labels.length && labels],
   ]);

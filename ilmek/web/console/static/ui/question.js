@@ -39,7 +39,7 @@ function whoMayAnswer({ assignees, exclude }) {
   const who = assignees
     ? anyOf(named(assignees.filter((name) => !exclude.includes(name)))) || "Nobody"
     : "Any operator";
-  return exclude.length ? `${who}, but not ${anyOf(named(exclude))}` : who;
+  return [who, exclude.length > 0 && h("div.muted", ` but not ${anyOf(named(exclude))}`)];
 }
 
 function deadlineOf({ deadline }) {
