@@ -20,6 +20,7 @@ from ilmek.storage.listings import JournalEntry, Pending, ThreadInfo, entries_of
 from ilmek.storage.local import Local
 from ilmek.storage.mail import signals
 from ilmek.storage.mail.inputs import dropping_inputs, prune_inputs
+from ilmek.storage.mail.summary import stored_mail
 from ilmek.storage.people.actors import Actor, checked_actor
 from ilmek.storage.people.filters import Page, read_pauses, read_threads
 from ilmek.storage.people.records import find_pause
@@ -71,6 +72,10 @@ class Checkpointer(Port):
         loaded = await read_state(self, thread_id)
         with reading(thread_id):
             return without_remarks(last_document(loaded.checkpoints)) if loaded.thread else None
+
+    async def stored_mail(self, thread_id: str | UUID) -> dict[str, list[dict[str, Any]]]:
+        """The signals and children that a thread waits for, and what waits for it: the oldest 100 of each kind."""
+        return {name: oldest for name, (_, oldest) in (await stored_mail(self, checked_id(thread_id))).items()}
 
     async def journal(self, thread_id: str | UUID) -> list[JournalEntry]:
         """What the thread's tasks did and were answered, oldest first. Open pauses are in `pending`."""

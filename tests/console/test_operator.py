@@ -60,8 +60,9 @@ async def test_an_operators_work_across_a_restart(server, visit, sqlite_url, way
     await operator.press("Sign in")
     await start("s/1")
     await expect(current).to_have_text("pack")
+    await expect(timeline).to_contain_text("Waiting for the signal “packed”")
     await operator.press("Signal…")
-    await operator.type("Signal's name", "packed")
+    await expect(page.get_by_label("Signal's name")).to_have_value("packed")
     await operator.choose("Kind of Value", "Text")
     await operator.type("Text", "box 7")
     await operator.press("Send")
@@ -91,7 +92,8 @@ async def test_an_operators_work_across_a_restart(server, visit, sqlite_url, way
     await operator.press("Timeline")
     for told in (
         "Started by operator",
-        "Signal “packed” received by operator",
+        "Received the signal “packed”, sent by operator",
+        re.compile("Failed in charge.*the bank is down.*forgotten"),
         "Step “quote” forgotten by operator",
         "Step “charge” set by hand by operator",
         "Recovered by operator",
@@ -108,6 +110,12 @@ async def test_an_operators_work_across_a_restart(server, visit, sqlite_url, way
     await expect(standing).to_contain_text("Cancelled")
     await expect(timeline).to_contain_text("Asked to stop by operator")
     await start("s/3")
+    await operator.press("Signal…")
+    await operator.type("Signal's name", "misspelt")
+    await operator.choose("Kind of Value", "Number")
+    await operator.type("Number", "1")
+    await operator.press("Send")
+    await expect(timeline).to_contain_text("Signal “misspelt” sent by operatorNot taken yet")
     await confirm("Cancel…", "Cancel it")
     await expect(standing).to_contain_text("Cancelled")
     await expect(timeline).to_contain_text("Cancelled by operator")

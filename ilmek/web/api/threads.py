@@ -39,6 +39,7 @@ class ThreadView(ThreadSummary):
     cursor: int
     failure: Failure | None
     unloadable: str | None
+    mail: dict[str, list[dict[str, Any]]]
 
 
 class SnapshotView(TypedDict):
@@ -103,6 +104,7 @@ async def read_thread(access: Caller, thread_id: ThreadId) -> Response:
             "cursor": thread.cursor,
             "failure": failure and Failure(task=failure.task, step=failure.step, traceback=failure.traceback),
             "unloadable": None,
+            "mail": {} if limits else await access.checkpointer.stored_mail(thread_id),
         }
     )
 
@@ -153,4 +155,5 @@ async def _as_stored(access: Access, info: ThreadInfo, why: str) -> dict[str, An
         "cursor": 0,
         "failure": None,
         "unloadable": why,
+        "mail": await access.checkpointer.stored_mail(info.thread_id),
     }

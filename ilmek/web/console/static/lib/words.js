@@ -7,7 +7,7 @@ export const STATUSES = {
   interrupted: ["Needs an answer", "ask", "It goes on when its question is answered."],
   running: ["Running", "busy", "It is being worked on now."],
   queued: ["Queued", "busy", "It waits for a worker to take it."],
-  sleeping: ["Waiting", "idle", "It waits for a timer or a signal."],
+  sleeping: ["Waiting", "idle", "It waits for a timer, a signal or another thread."],
   error: ["Failed", "bad", "It stopped on an error, and stays here until an operator recovers it."],
   stalled: ["Stalled", "bad", "The process that ran it is gone. A worker will take it over."],
   aborted: ["Cut off", "bad", "Its caller left in the middle. Recovering it goes on from there."],

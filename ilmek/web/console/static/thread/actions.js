@@ -54,9 +54,12 @@ export function threadActions(id, api, onDone) {
       send: sending("/recover", "It will go on from where it stopped."),
     });
 
-  function signal() {
+  function signal({ mail }) {
     const [signalName, value] = [
-      buildField({ type: "string", format: "name" }, { label: "Signal's name" }),
+      buildField(
+        { type: "string", format: "name" },
+        { label: "Signal's name", initial: mail.awaited_signals?.[0].name },
+      ),
       anyField("Value"),
     ];
     askFirst({

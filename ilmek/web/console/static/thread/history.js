@@ -29,7 +29,7 @@ export function historyView(history, { checkpoint_id: head, error }, fork, showE
   const rows = history.map((snapshot) => {
     const { checkpoint_id: id, at, state } = snapshot;
     const parent = history.find((each) => each.checkpoint_id === snapshot.parent_id);
-    const changed = parent && changedFields(snapshot, parent);
+    const changed = state && parent && changedFields(snapshot, parent);
     const mark = id === head ? "current" : !branch.has(snapshot) && "left behind by a fork";
     const canFork = id !== head || Boolean(error && snapshot.pending.length); // an answer may be what made it fail
     return h(
@@ -39,7 +39,7 @@ export function historyView(history, { checkpoint_id: head, error }, fork, showE
         "div.what",
         h("p", describeCheckpoint(snapshot), mark && h("span.tag", mark)),
         changed && h("p.detail", `Changed: ${changed}`),
-        disclosure("State at that time", () => valueView(state)),
+        disclosure("State at that time", () => (state ? valueView(state) : "Loading…")),
         canFork &&
           h(
             "div.repairs",

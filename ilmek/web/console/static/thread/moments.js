@@ -1,96 +1,10 @@
 // A thread's journal, checkpoints and events as one story. A moment is `{key, at, tone, text, by, where, about, value}`.
 
 import { counted, describeStatus, isFailed, isFinished, keyName } from "../lib/words.js";
-import { verdictIn } from "../forms/answer.js";
 import { readQuestion } from "../ui/question.js";
+import { entryMoments, quoted } from "./entries.js";
 
-const CALLS = new Map([
-  ["run", "Given input"],
-  ["recover", "Recovered"],
-  ["update_state", "State edited"],
-  ["stop", "Asked to stop"],
-  ["cancel", "Cancelled"],
-]);
-
-const quoted = (key) => `“${keyName(key)}”`;
-
-/** A verdict goes into the text, and what else the answer holds below it. */
-function tellAnswer(answer) {
-  if (typeof answer === "boolean") return [answer ? "Answered Yes" : "Answered No", null];
-  const name = verdictIn(answer);
-  if (!name) return ["Answered", answer];
-  const rest = Object.entries(answer).filter(([key, value]) => key !== name && value !== null && value !== "");
-  return [answer[name] ? "Approved" : "Rejected", rest.length ? Object.fromEntries(rest) : null];
-}
-
-/** An entry's tone and text, its value if that is worth showing, and what it is about. */
-function tell(entry) {
-  const { kind, key, value, payload, by, is_undo: isUndo, retries } = entry;
-  const step = `${isUndo ? "Undo" : "Step"} ${quoted(key)}`;
-  const question = payload === null ? quoted(key) : `“${readQuestion(entry)[0]}”`;
-  const tries = retries ? ` after ${counted(retries, "failed attempt")}` : "";
-  switch (kind) {
-    case "step":
-      return [isUndo ? "ask" : "good", by ? `${step} set by hand` : `${step} done${tries}`, value];
-    case "call":
-      return ["good", `Subgraph ${quoted(key)} finished`, value];
-    case "failure":
-      return ["bad", `${step} failed${retries ? ` ${retries + 1} times` : ""}`, errorText(value)];
-    case "retrying":
-      return ["bad", `${step} failed on attempt ${retries}, with another to follow`, errorText(value)];
-    case "abandoned":
-      return ["idle", `${step} given up`, value];
-    case "forgotten":
-      return ["idle", `${step} forgotten`];
-    case "undoing":
-      return ["bad", "Undoing what was done, because of a failure", errorText(value)];
-    case "answer":
-      return ["busy", ...tellAnswer(value), question];
-    case "timeout":
-      return ["ask", `${question} passed its deadline`];
-    case "withdrawn":
-      return ["idle", `No longer waiting for ${question}`];
-    case "slept":
-      return ["idle", `Timer ${quoted(key)} ended`];
-    case "signal":
-      return ["busy", `Signal ${quoted(key)} received`, value];
-    case "drained":
-      return [
-        "busy",
-        `${counted(value?.length ?? 0, "signal")} taken from ${quoted(key)}`,
-        value?.length ? value : null,
-      ];
-    case "stopped":
-      return ["idle", `${quoted(key)} stopped`];
-    default:
-      return entry.task ? ["idle", `${quoted(key)}: ${kind}`, value] : ["busy", CALLS.get(kind) ?? kind];
-  }
-}
-
-function errorText(value) {
-  const name = value?.class;
-  return typeof value?.message === "string" ? [name, value.message].filter(Boolean).join(": ") : value;
-}
-
-function entryMoments(journal) {
-  const seen = new Map();
-  return journal.map((entry) => {
-    const [tone, text, value, about] = tell(entry);
-    const name = JSON.stringify([entry.task, entry.key, entry.at]);
-    seen.set(name, (seen.get(name) ?? 0) + 1);
-    return {
-      key: name + seen.get(name),
-      at: entry.at,
-      tone,
-      text,
-      value,
-      about,
-      by: entry.by,
-      where: keyName(entry.task.split("/").at(-1)),
-      entry,
-    };
-  });
-}
+const REPAIRS = ["step", "forgotten", "update_state", "recover"];
 
 /** The checkpoints from the head back to the first that is loaded. Other branches are left out. */
 export function branchOf(history, head) {
@@ -134,15 +48,47 @@ function checkpointMoments(history) {
   });
 }
 
-/** Events have no time, so a retry stands after the checkpoint that it followed. */
-function retryMoments(retries, history, thread) {
-  return retries.map(({ node, attempt, error, after }, index) => ({
-    key: `retry ${index}`,
-    order: history.find((snapshot) => snapshot.checkpoint_id === after)?.at ?? thread.created_at,
-    tone: "bad",
-    text: `Attempt ${attempt} at ${node} failed, so it was tried again`,
-    value: error,
-  }));
+/** Events have no time. A retry stands after the checkpoint that it followed, and a failure before its repair. */
+function setbackMoments({ thread, journal, history, activity }) {
+  let calls = journal.filter(({ by, kind }) => by && REPAIRS.includes(kind));
+  return activity.setbacks.flatMap(({ type, node, attempt, error, after }, index) => {
+    const since = microseconds(history.find((snapshot) => snapshot.checkpoint_id === after)?.at ?? thread.created_at);
+    const moment = { key: `setback ${index}`, tone: "bad", value: error };
+    if (type === "node_retry")
+      return { ...moment, rank: since, text: `Attempt ${attempt} at ${node} failed, so it was tried again` };
+    calls = calls.filter(({ at }) => microseconds(at) > since);
+    const [repair] = calls.splice(0, calls.findIndex(({ kind }) => kind === "recover") + 1);
+    return repair ? { ...moment, rank: microseconds(repair.at) - 1, text: `Failed in ${node}` } : [];
+  });
+}
+
+/** Signals and inputs that the thread has not taken. */
+function mailMoments({ mail }) {
+  const waiting = (part, tone, textOf) =>
+    (mail[part] ?? []).map(({ at, by, value, ...item }, index) => ({
+      key: `${part} ${index}`,
+      at,
+      tone,
+      text: textOf(item),
+      by,
+      value,
+      about: item.reason ? `Set aside: ${item.reason}` : "Not taken yet",
+    }));
+  const signal = ({ name }) => `Signal “${name}” sent`;
+  return [
+    ...waiting("signals", "idle", signal),
+    ...waiting("signals_set_aside", "bad", signal),
+    ...waiting("waiting_inputs", "idle", () => "Given input"),
+    ...waiting("inputs_set_aside", "bad", () => "Given input"),
+  ];
+}
+
+function awaited({ awaited_signals: signals = [], awaited_children: children = [] }) {
+  const names = [
+    ...new Set(signals.map(({ name }) => `the signal “${name}”`)),
+    ...(children.length ? [counted(children.length, "child thread")] : []),
+  ];
+  return names.length ? `Waiting for ${names.join(" and ")}` : null;
 }
 
 function presentMoments(thread, activity) {
@@ -150,7 +96,15 @@ function presentMoments(thread, activity) {
   const [name, tone] = describeStatus(status);
   if (isFinished(status) || isFailed(status)) return [{ key: "now", at, tone, text: name, value: thread.error }];
   if (status !== "running" || !activity.tasks.size)
-    return [{ key: "now", tone, isLive: true, text: name, where: [...new Set(thread.next)].join(", ") }];
+    return [
+      {
+        key: "now",
+        tone,
+        isLive: true,
+        text: (status === "sleeping" && awaited(thread.mail)) || name,
+        where: [...new Set(thread.next)].join(", "),
+      },
+    ];
   return [...activity.tasks].slice(0, 20).map(([key, { task, steps, text }]) => ({
     key: `now ${key}`,
     tone,
@@ -174,9 +128,10 @@ export function momentsOf({ thread, journal, history, hasEarlier, activity }) {
   const all = [
     ...entryMoments(journal.slice(isStart ? 1 : 0)),
     ...checkpointMoments(history).reverse(),
-    ...retryMoments(activity.retries, history, thread),
+    ...setbackMoments({ thread, journal, history, activity }),
+    ...mailMoments(thread),
   ];
-  for (const moment of all) moment.rank = microseconds(moment.at ?? moment.order);
+  for (const moment of all) moment.rank ??= microseconds(moment.at);
   // The story begins where both the journal and the history are loaded, so that it has no gaps.
   const begin = Math.max(
     hasEarlier.journal ? microseconds(first.at) : 0,

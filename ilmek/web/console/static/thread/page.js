@@ -2,7 +2,7 @@
 
 import { threadApi } from "../lib/api.js";
 import { button, disclosure, h, update } from "../lib/dom.js";
-import { href } from "../lib/route.js";
+import { href, threadHref } from "../lib/route.js";
 import { graphNamed, session } from "../lib/session.js";
 import { dayAndClock, fromNow } from "../lib/time.js";
 import { badge, capitalized, describeStatus, isFailed, isFinished, keyName, shortId } from "../lib/words.js";
@@ -47,7 +47,7 @@ function toolbar(thread, actions) {
         isFinished(status) && Boolean(graphNamed(thread.graph)),
         "Only for a thread that has ended",
       ),
-    operator && button("Signal…", actions.signal),
+    operator && button("Signal…", () => actions.signal(thread)),
     action("Stop…", actions.stop, !isFinished(status), "It has ended"),
     operator && action("Cancel…", actions.cancel, !isFinished(status), "It has ended"),
   ];
@@ -77,6 +77,8 @@ function failureView({ error, failure }, actions) {
   );
 }
 
+const threadLink = ({ thread_id: id }) => h("div", h("a", { href: threadHref(id) }, shortId(id)));
+
 function aboutView(thread) {
   const { operator } = session.me;
   const link = (text, query) => (operator ? h("a", { href: href("threads", query) }, text) : text);
@@ -91,6 +93,8 @@ function aboutView(thread) {
     ["Started by", thread.started_by && link(thread.started_by, { started_by: thread.started_by })],
     ["Changed", fromNow(thread.updated_at)],
     ["Next due", thread.due_at && ["sleeping", "interrupted"].includes(thread.status) && dayAndClock(thread.due_at)],
+    ["Parent", thread.mail.parent?.map(threadLink)],
+    ["Waits for", thread.mail.awaited_children?.slice(0, 10).map(threadLink)],
     ["Crashes", thread.crashes],
     ["Labels", labels.length && labels],
   ]);
@@ -137,6 +141,7 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
     tab = name;
     history.replaceState(null, "", href("thread", { id, tab }));
     draw(source.known);
+    source.refreshSoon();
   }
 
   function panelView(known) {
@@ -221,7 +226,7 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
     return isStreaming || drawQuestions(known.thread.pending);
   }
 
-  const source = watchThread(api, onChange, signal);
+  const source = watchThread(api, () => tab === "history", onChange, signal);
   const actions = threadActions(id, api, source.refreshSoon);
   standing.setAttribute("role", "status");
   const back = h("a.back", { href: href("threads") }, operator ? "Threads" : "My requests");

@@ -7,7 +7,7 @@ import { newActivity } from "./activity.js";
 const PAGE = { journal: 200, history: 30 };
 
 /** Calls `onChange` after each change. `known.thread` is null if there is no such thread. */
-export function watchThread(api, onChange, signal) {
+export function watchThread(api, wantsStates, onChange, signal) {
   const known = { thread: undefined, journal: [], history: [], hasEarlier: {}, activity: newActivity() };
   const wanted = { ...PAGE };
   let [historyOf, isListening, frame] = ["", false, 0];
@@ -29,8 +29,9 @@ export function watchThread(api, onChange, signal) {
     const thread = await api.get();
     if (session.me?.operator) {
       known.journal = (await newest("journal", { newest_first: true })).reverse();
-      const mark = `${thread.checkpoint_id} ${wanted.history}`;
-      if (mark !== historyOf && !thread.unloadable) known.history = await newest("history");
+      const state = wantsStates(); // they may be large, and the timeline needs none
+      const mark = `${thread.checkpoint_id} ${wanted.history} ${state}`;
+      if (mark !== historyOf && !thread.unloadable) known.history = await newest("history", { state });
       historyOf = mark;
     }
     return thread;
