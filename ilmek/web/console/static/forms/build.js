@@ -50,7 +50,7 @@ function fieldFor(schema, place) {
 }
 
 /** A value of which nothing is known. The reader says what kind it is, since the text "no" is not a No. */
-export const anyField = (label) => unionField(ANYTHING, { label, inner: buildField });
+export const anyField = (label, isOptional) => unionField(ANYTHING, { label, isOptional, inner: buildField });
 
 /** The field for a whole schema, with a switch to the JSON editor for what the fields cannot say. */
 export function rootField(schema, place, root = schema) {

@@ -60,14 +60,14 @@ export function threadActions(id, api, onDone) {
         { type: "string", format: "name" },
         { label: "Signal's name", initial: mail.awaited_signals?.[0].name },
       ),
-      anyField("Value"),
+      anyField("Value", true),
     ];
     askFirst({
       title: `Send a signal to ${name}`,
       text: "A signal is a message that the thread takes when it next asks for one of this name. It cannot be taken back.",
       field: {
         element: h("div.stack", signalName.element, value.element),
-        read: () => [signalName.read(), value.read()],
+        read: () => [signalName.read(), value.read() ?? null],
       },
       label: "Send",
       send: ([to, value], key) =>
