@@ -105,4 +105,3 @@ export function repairButtons({ thread, history }, actions) {
     );
   };
 }
-
