@@ -27,7 +27,9 @@ ENTRY = Task(START)
 """The task that is stored when routing from START fails, so that `recover` routes again."""
 
 
-def dump_tasks(tasks: Iterable[Task]) -> str:
+def dump_tasks(tasks: Sequence[Task]) -> str:
+    if len(tasks) == 1 and tasks[0].input is None:
+        return f"[{json_name(tasks[0].node)}]"
     parts = [json_name(node) if sent is None else f"[{json_name(node)},{sent}]" for node, sent in tasks]
     return f"[{','.join(parts)}]"
 

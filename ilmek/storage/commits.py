@@ -61,7 +61,8 @@ async def read_state(
 
 
 def next_revision(row: ThreadRow, **changes: Any) -> ThreadRow:
-    return row._replace(revision=row.revision + 1, stamps=_new_stamps(row.stamps), **changes)
+    changes["revision"], changes["stamps"] = row.revision + 1, _new_stamps(row.stamps)
+    return row._replace(**changes)
 
 
 def _new_stamps(stamps: str) -> str:

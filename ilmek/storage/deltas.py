@@ -34,6 +34,8 @@ def dump_delta(delta: Delta | None, tasks: str) -> str:
         text = ""
     elif delta.replaced and not (delta.extended or delta.merged or delta.edited):
         text = f'"set":{_dump_channels(delta.replaced)}'
+    elif delta.extended and not (delta.replaced or delta.merged or delta.edited):
+        text = f'"extend":{_dump_channels(delta.extended)}'
     else:
         parts = (("set", delta.replaced), ("extend", delta.extended), ("merge", delta.merged), ("edit", delta.edited))
         text = ",".join([f'"{name}":{_dump_channels(channels)}' for name, channels in parts if channels])

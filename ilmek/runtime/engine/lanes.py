@@ -13,7 +13,8 @@ from ilmek.storage.journal.entries import Entry
 from ilmek.storage.journal.paths import Address
 from ilmek.storage.journal.waits import Wait
 
-_WAVE = 500
+_WAVE = 50  # more at once would mostly keep the garbage collector busy
+_TURNS_OF_A_QUICK_TASK = 8  # of the event loop; a lane that is free by then spares starting another
 
 Planned = tuple[TaskScope, Task]
 
@@ -48,7 +49,8 @@ class Lanes:
                 if wave := min(_WAVE, len(queue), most - self._busy):
                     self._busy += wave
                     self._lanes += [asyncio.create_task(self._lane()) for _ in range(wave)]
-                    await asyncio.sleep(0)
+                    for _ in range(_TURNS_OF_A_QUICK_TASK if queue else 1):
+                        await asyncio.sleep(0)
                     if queue and run.draft.entries:  # start tasks no faster than their steps are committed
                         await run.writer.flush()
                 else:

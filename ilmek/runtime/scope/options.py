@@ -40,6 +40,9 @@ class RunOptions(TypedDict, total=False):
     if_busy: IfBusy
 
 
+_NAMES = RunOptions.__optional_keys__
+
+
 @dataclass(slots=True)
 class Options:
     """`RunOptions`, checked and with their defaults."""
@@ -69,8 +72,9 @@ def check_checkpointer(checkpointer: object) -> None:
 
 def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
     check_graph(graph)
-    for name in given.keys() - RunOptions.__optional_keys__:
-        known = sorted(RunOptions.__optional_keys__)
+    if not _NAMES.issuperset(given):
+        name = next(name for name in given if name not in _NAMES)
+        known = sorted(_NAMES)
         nearest = difflib.get_close_matches(name, known, n=1)
         hint = f'did you mean "{nearest[0]}"?' if nearest else f"the options are {', '.join(known)}"
         raise ArgumentError(f'unknown option "{name}" ({hint})')
@@ -86,15 +90,16 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         thread_id = uuid.uuid5(_REQUEST_NAMESPACE, f"{graph.name}\0{request_id}") if request_id else uuid.uuid4()
     if not isinstance(strict := given.get("strict", True), bool):
         raise ArgumentError(f"strict must be True or False, not {strict!r}")
+    limit = checked_count(given["recursion_limit"], "recursion_limit") if "recursion_limit" in given else 100
     cap = given.get("max_concurrency")
     return Options(
         thread_id=checked_id(thread_id),
         thread_was_named=given.get("thread_id") is not None,
         checkpointer=checkpointer,
         deps=given.get("deps"),
-        recursion_limit=checked_count(given.get("recursion_limit", 100), "recursion_limit"),
+        recursion_limit=limit,
         strict=strict,
-        wait=checked_seconds(given.get("wait", 0), "wait"),
+        wait=checked_seconds(given["wait"], "wait") if "wait" in given else 0.0,
         discard=discard,
         max_concurrency=None if cap is None else checked_count(cap, "max_concurrency"),
         checkpoint_id=given.get("checkpoint_id"),

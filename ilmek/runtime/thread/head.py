@@ -13,7 +13,7 @@ from ilmek.state import WORTH_REFERRING, Delta, Values, has_references, with_ref
 from ilmek.storage import deltas
 from ilmek.storage.damage import incompatible, reading
 from ilmek.storage.local import Cached
-from ilmek.storage.rows import CheckpointRow
+from ilmek.storage.rows import CheckpointRow, new_row
 
 _BEFORE_THE_FIRST = CheckpointRow(0, None, 0, 0, 0, True, "{}", "[]", None, 0)
 
@@ -129,18 +129,9 @@ class Head:
             state = deltas.dump_snapshot(values.documents(), all_tasks, origin)
             weight = deltas.weight_of(state, all_tasks)
         seq = seq or last.seq + 1
-        self.checkpoint = CheckpointRow(
-            seq,
-            last.seq or None,
-            last.scope if same_superstep else seq,
-            last.superstep + completed,
-            self.graph.version,
-            is_snapshot,
-            state,
-            all_tasks,
-            last_entry,
-            at,
-        )
+        place = seq, last.seq or None, last.scope if same_superstep else seq, last.superstep + completed
+        content = self.graph.version, is_snapshot, state, all_tasks, last_entry, at
+        self.checkpoint = new_row(CheckpointRow, place + content)
         self.values, self.tasks, self.weight, self.unsaved, self.origin = values, tasks, weight, False, origin
         return self.checkpoint._replace(tasks="") if keeps_tasks and not is_snapshot else self.checkpoint
 

@@ -66,13 +66,14 @@ async def commit_draft(
         crashes=old.crashes if work is Work.CLAIMED else 0,
         updated_at=draft.now(),
     )
+    details = details_of(old)
     turn: list[Attachment] = []
-    if "turn" in details_of(old) and not draft.head.tasks and lease is None and draft.store is not None:
+    if "turn" in details and not draft.head.tasks and lease is None and draft.store is not None:
         row, turn = ending_turn(draft.store, row, finished_as(draft), draft.head.checkpoint.seq)
     events: list[Attachment] = []
-    if draft.head.graph.publish or "stream" in details_of(old):
+    if draft.head.graph.publish or "stream" in details:
         row, events = await with_events(draft, row, by_run=by_run)
-    if (per := draft.head.graph._limited_by) or priority_of(row) or written_lane(row):
+    if (per := draft.head.graph._limited_by) or (details_of(row) and (priority_of(row) or written_lane(row))):
         row = in_lane(row, per)
     inbox = set(draft.journal.tokens)
     opened = _inbox_rows(draft, inbox - draft.inbox) if inbox else []

@@ -69,7 +69,10 @@ class Cell:
 
     def added_to(self, base: "Cell") -> bytes | None:
         """The array of what was appended to `base` to make this list; `None` if it was made in another way."""
-        chunks = _chunks(self.rope, base.rope) if self.rope[0] is not None else None
+        earlier, last = self.rope
+        if earlier is base.rope:
+            return _joined(last)
+        chunks = _chunks(self.rope, base.rope) if earlier is not None else None
         return None if chunks is None else join_json([_joined(chunk)[1:-1] for chunk in chunks])
 
     def grown(self, additions: Sequence["Cell"]) -> "Cell":
@@ -103,6 +106,8 @@ def cell_of(text: bytes, decoded: Any, in_order: bool = True) -> Cell:
     """The cell of a value that has made the round trip."""
     if type(decoded) in SCALARS:
         return Cell(decoded, (None, text), len(text))
+    if type(decoded) is list and SCALARS.issuperset(map(type, decoded)):
+        return Cell(FrozenList(decoded), (None, text), len(text), False, None, in_order)
     unfrozen: list[object] = []
     now, value = last_change(), freeze(decoded, unfrozen)
     if not unfrozen:

@@ -20,7 +20,7 @@ def rereadable(value: object) -> Callable[[], object]:
         keywords: Any = rereadable(value.keywords)
         return lambda: Update(value.func, **keywords())
     try:
-        if value is None or check_limits(value) is None:
+        if value is None or _is_flat(value) or check_limits(value) is None:
             return lambda: value
     except Refusal:  # its first reader refuses it, and says where
         return lambda: value
@@ -34,6 +34,16 @@ def rereadable(value: object) -> Callable[[], object]:
         return as_lazy_iterable(again) if is_lazy_iterable(type(iterator)) else again
 
     return lambda: _with_iterators(value, from_start)
+
+
+def _is_flat(value: object) -> bool:
+    """Whether it is a dict of scalars and of lists of them, as most inputs are. It is quicker to tell."""
+    if type(value) is not dict:
+        return False
+    for part in value.values():
+        if type(part) not in SCALARS and not (type(part) is list and SCALARS.issuperset(map(type, part))):
+            return False
+    return True
 
 
 def _with_iterators(value: Any, replace: Callable[[Iterator[Any]], Iterator[Any]]) -> Any:
