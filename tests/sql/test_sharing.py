@@ -5,15 +5,17 @@ import random
 
 import pytest
 
-from ilmek import InMemoryCheckpointer, StorageError
+from ilmek import InMemoryCheckpointer, StorageError, Worker, get_thread, run
 from ilmek.storage import Transition
 from ilmek.storage.commits import commit, next_revision
 from ilmek.storage.details import details_of, with_details
 from ilmek.testing.samples import AWKWARD, a_checkpoint, a_pause, a_thread, an_entry, create, next_of, open_pauses
 from ilmek_sql import SQLCheckpointer
+from ilmek_sql.postgres.connection import Connection
+from tests.operating.support import in_background
 from tests.sql.helpers import waiting_for_locks
 from tests.support.databases import connect, query
-from tests.support.graphs import until
+from tests.support.graphs import one_node, until
 from tests.support.proxy import Proxy
 
 UIDS = range(1, 13)
@@ -131,3 +133,40 @@ async def test_each_transition_whose_shared_reply_was_lost_finds_that_it_committ
         transitions = [Transition(next_revision(row, lease=None)) for row in rows.values()]
         assert all(await asyncio.gather(*(commit(checkpointer, each, by_run=True) for each in transitions)))
     assert lost and query(storage_url, "SELECT DISTINCT revision FROM ilmek_threads") == [(2,)]
+
+
+async def test_runs_claims_signals_and_cancellations_at_once_lose_nothing_and_never_deadlock(
+    checkpointer, make_checkpointer, effects, caplog, monkeypatch
+):
+    async def order(state, ctx):
+        await ctx.step("order", effects.do, f"order {ctx.thread_id}")
+        paid = await ctx.receive("paid")
+        await ctx.step("ship", effects.do, f"ship {ctx.thread_id}")
+        return {"n": paid}
+
+    async def customer(number):
+        await run(g, thread_id=str(number), checkpointer=checkpointer).submit()
+        await asyncio.sleep(number % 7 / 200)
+        await asyncio.gather(
+            other.deliver(str(number), "paid", number), *([checkpointer.cancel(str(number))] if number % 5 == 0 else [])
+        )
+
+    async def have_ended():
+        return all(each.status in ("done", "cancelled") for each in await checkpointer.threads())
+
+    async def counted(connection, sql, arguments, timeout):
+        shared.append("jsonb_array_elements" in sql)
+        return await fetch(connection, sql, arguments, timeout)
+
+    g, other, shared, fetch = one_node(order), make_checkpointer(), [], Connection.fetch
+    monkeypatch.setattr(Connection, "fetch", counted)
+    first, second = (Worker(g, each, concurrency=20, poll=0.02) for each in (checkpointer, other))
+    async with in_background(first.serve()), in_background(second.serve()):
+        await asyncio.gather(*map(customer, range(60)))
+        await until(have_ended)
+    for number in range(60):
+        thread = await get_thread(g, str(number), checkpointer=checkpointer)
+        if number % 5 or thread.status == "done":
+            assert (thread.status, thread.state.n, effects.count(f"ship {number}")) == ("done", number, 1)
+    assert len(set(effects)) == len(effects) and any(shared)
+    assert "deadlock" not in caplog.text

@@ -28,6 +28,7 @@ TYPES = [
     Annotated[int, PlainSerializer(str)],
 ]
 LEAVES = [0, 1, -7, 2**63, 10**4400, True, None, 1.5, Level.LOW, "", " a ", "1", 'ğ"\0\n', "\ud800", "\ufffd", "$ilmek"]
+LEAVES += [-0.0, float("nan"), float("inf")]
 VALUES = [
     *LEAVES,
     *([leaf] for leaf in LEAVES),
