@@ -69,16 +69,14 @@ class Sharing(Generic[Call, Outcome]):
         return [call for call, _ in taken]
 
     async def _send_waiting(self, futures: "list[asyncio.Future[Outcome | None]]") -> None:
-        async def send(
-            connection: Connection, _sql: str, _arguments: object, timeout: float
-        ) -> Sequence[Outcome | None]:
-            calls = self._take(futures)
-            return await self._send(connection, calls, timeout) if calls and connection.is_direct else ()
+        async def send(connection: Connection, _sql: str, _values: object, timeout: float) -> Sequence[Outcome | None]:
+            taken = self._take(futures) if calls is None else calls
+            return await self._send(connection, taken, timeout) if taken and connection.is_direct else ()
 
+        # More calls may join while the pool is busy, but none should wait for a connection that is being made.
+        calls = None if self._pool.is_busy else self._take(futures)
         outcomes: Sequence[Outcome | None] = ()
-        if len(self._waiting) == 1 and not self._pool.is_busy:
-            self._take(futures)
-        else:
+        if calls is None or len(calls) > 1:
             try:
                 outcomes = await self._pool.run(send, "", (), self._patience, may_cancel=self._may_cancel)
             except DRIVER_ERRORS as error:

@@ -165,7 +165,7 @@ async def test_runs_claims_signals_and_cancellations_at_once_lose_nothing_and_ne
         await asyncio.gather(*map(customer, range(60)))
         await until(have_ended)
     for number in range(60):
-        thread = await get_thread(g, str(number), checkpointer=checkpointer)
+        thread = await get_thread(g, thread_id=str(number), checkpointer=checkpointer)
         if number % 5 or thread.status == "done":
             assert (thread.status, thread.state.n, effects.count(f"ship {number}")) == ("done", number, 1)
     assert len(set(effects)) == len(effects) and any(shared)
