@@ -34,14 +34,13 @@ async def submit_input(
         labels = public.labels(access.actor)
     # Someone else may create this id first. Their work must be neither joined nor stopped.
     is_contested = info is None and not access.actor.operator
-    policy: dict[str, Any] = {} if is_contested or if_busy == "refuse" else {"if_busy": if_busy}
     try:
         result = await ilmek.run(
             graph,
             input,
             by=access.actor,
             labels=labels,
-            **policy,
+            if_busy="refuse" if is_contested else if_busy,
             request_id=access.request_id("run"),
             **access.on(thread_id),
         ).submit()
