@@ -99,7 +99,8 @@ def problem_of(error: Exception, *, for_operator: bool) -> Problem:
     if isinstance(error, Problem):
         return error
     if isinstance(error, RequestValidationError):
-        return invalid([Misfit(path=list(each["loc"][1:]), message=each["msg"]) for each in error.errors()])
+        found = error.errors()[:MOST_MISFITS]
+        return invalid([Misfit(path=list(each["loc"][1:]), message=each["msg"]) for each in found])
     if isinstance(error, ilmek.ResumeError):
         reason: str = error.reason
     else:

@@ -1,8 +1,12 @@
 """What the routes that write have in common."""
 
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, FailFast
+
+T = TypeVar("T")
+
+Items = Annotated[list[T], FailFast()]  # listing the errors of each item of a large body would take seconds
 
 REPEATABLE: dict[str, Any] = {
     "parameters": [

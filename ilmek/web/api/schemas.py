@@ -10,6 +10,7 @@ from ilmek.web.problems import Misfit
 
 # Pydantic's messages for these quote the exception that a validator raised.
 _FROM_EXCEPTIONS = ("value_error", "assertion_error")
+_MOST_READ = 1_000  # errors; listing the many that one body can hold would take seconds
 
 
 class _Lenient(GenerateJsonSchema):
@@ -60,6 +61,8 @@ def input_misfits(
     try:
         state.model_validate(input, by_alias=False, by_name=True)
     except ValidationError as error:
+        if error.error_count() > _MOST_READ:
+            return []
         return [
             Misfit(
                 path=list(each["loc"]),

@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 from ilmek import Pending
 from ilmek.web import sse
 from ilmek.web.access import Caller
-from ilmek.web.api.bodies import REPEATABLE
+from ilmek.web.api.bodies import REPEATABLE, Items
 from ilmek.web.chat.replies import Chunks, Ending, Protocol, Reply
 from ilmek.web.chat.turns import Conversation, Standing, ToolUse, tool_use_of, verdict
 from ilmek.web.encoding import encode
@@ -31,7 +31,7 @@ class AgUiToolCall(_Part):
 class AgUiMessage(_Part):
     role: str
     content: Any = None
-    tool_calls: list[AgUiToolCall] | None = None
+    tool_calls: Items[AgUiToolCall] | None = None
     tool_call_id: str | None = None
 
 
@@ -46,8 +46,8 @@ class AgUiInput(_Part):
 
     thread_id: str
     run_id: str
-    messages: list[AgUiMessage]
-    resume: list[AgUiResume] | None = None
+    messages: Items[AgUiMessage]
+    resume: Items[AgUiResume] | None = None
 
 
 @router.post("/ag-ui/{graph}", response_class=Response, responses=sse.DOCUMENTED, openapi_extra=REPEATABLE)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, StrictBool
 
 from ilmek.web import sse
 from ilmek.web.access import Caller
-from ilmek.web.api.bodies import REPEATABLE
+from ilmek.web.api.bodies import REPEATABLE, Items
 from ilmek.web.chat.replies import Chunks, Ending, Protocol, Reply
 from ilmek.web.chat.turns import Conversation, ToolUse, tool_use_of, verdict
 from ilmek.web.gate import guarded_router
@@ -32,14 +32,14 @@ class ChatPart(BaseModel):
 
 class ChatMessage(BaseModel):
     role: str
-    parts: list[ChatPart] = []
+    parts: Items[ChatPart] = []
 
 
 class ChatRequest(BaseModel):
     """Only the newest message is read. `answers` are for `data-pause` parts, by their tokens."""
 
     id: str
-    messages: list[ChatMessage] = []
+    messages: Items[ChatMessage] = []
     answers: dict[str, Any] = {}
 
 

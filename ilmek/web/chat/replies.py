@@ -180,6 +180,8 @@ class Reply:
         yield from self._end_texts()
         for use in filter(None, map(tool_use_of, ending.pauses)):
             yield from self._show(use)
+        for call_id in sorted(self._shown) if ending.status == "done" else ():  # no event has told of their results
+            yield from self._protocol.tool_result(call_id, None)
         yield from self._protocol.end(ending)
 
     def _begin(self, reply_id: str) -> Chunks:

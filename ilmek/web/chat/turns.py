@@ -94,4 +94,6 @@ class Conversation:
         return await submit_answers(self.access, await self.access.thread(self.thread_id), answers)
 
     async def _submit(self, text: str) -> Standing:
-        return await submit_input(self.access, self.graph, self.thread_id, self._message(text))
+        result = await submit_input(self.access, self.graph, self.thread_id, self._message(text))
+        # Only a repeated request finds it running, and that one needs the reply from its start.
+        return await self.read() if result.status == "running" else result
