@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast
+from pydantic import BaseModel, ConfigDict, Field
 
 T = TypeVar("T")
 
-Items = Annotated[list[T], FailFast()]  # listing the errors of each item of a large body would take seconds
+Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each item of a large body would take seconds
 
 REPEATABLE: dict[str, Any] = {
     "parameters": [
