@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from ilmek.errors import IlmekError, LimitError, SerializationError
 
 _REASONS_SHOWN = 5
+_MOST_REASONS_READ = 50_000  # Pydantic lists all or none, and one request's worth would take seconds
 # How Pydantic names a member of a union that has a wrap validator, and the name within that.
 _WRAPPER, _INNER = re.compile(r"function-wrap\[(\w+)\(\)\]"), r"\1"
 
@@ -55,6 +56,8 @@ def reasons(error: Exception) -> str:
     """What went wrong and where, without the value."""
     if not isinstance(error, ValidationError):
         return f"{type(error).__name__}: {clip(str(error), 500)}"
+    if error.error_count() > _MOST_REASONS_READ:
+        return f"it has {error.error_count():,} faults; try a small part of it to see them"
     found = error.errors(include_url=False, include_context=False, include_input=False)
     # A union reports every member. One whose Literal tag did not match is not the one meant, so its errors go last.
     other_members = {item["loc"][:-1] for item in found if item["type"] == "literal_error" and item["loc"]}

@@ -36,7 +36,7 @@ _REASONS = {
     "media_type": (415, "Send the body as JSON, with Content-Type: application/json."),
     "malformed": (422, "The body is not JSON."),
     "invalid": (422, "A value in the request is not valid."),
-    "limit": (422, "A name or a value is empty, too long or too deeply nested, or holds a NUL."),
+    "limit": (422, "A name is empty, too long or holds a NUL, a value is too large or too deep, or a queue is full."),
     "internal": (500, "The server failed. Its log has the cause."),
     "unavailable": (503, "The database cannot be reached. Try again later, with the same Idempotency-Key."),
 }

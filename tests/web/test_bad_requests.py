@@ -120,7 +120,7 @@ BAD_BODIES = [
     (b'{"input": {"amount": 1}, "thread_id": ""}', 422, "limit"),
     (b'{"input": {"amount": 1}, "thread_id": "a\\u0000"}', 422, "limit"),
     (b'{"input": {"amount": 1}, "thread_id": "' + b"t" * 256 + b'"}', 422, "limit"),
-    (b'{"input": {"amount": 1, "items": [' + b"1," * 5_000 + b"1]}}", 422, "invalid"),
+    (b'{"input": {"amount": 1, "items": [' + b"1," * 60_000 + b"1]}}", 422, "invalid"),
     (nested(101), 422, "limit"),
     (nested(400_000), 422, "limit"),
     (b" " * 2**20 + b"{}", 413, "too_large"),

@@ -71,6 +71,7 @@ async def test_tokens_and_cookies_are_compared_in_constant_time(monkeypatch):
     assert compared == [(32, 32)] * 6
 
 
+@pytest.mark.long
 async def test_neither_another_origin_nor_another_host_can_act(sqlite_url):
     async with (
         ilmek_serve(sqlite_url, "--allow-host", "Flows.Example", token=TOKEN) as (_, said),
@@ -98,6 +99,7 @@ async def test_neither_another_origin_nor_another_host_can_act(sqlite_url):
             await client.submit(cancel, headers={"Host": host, "Origin": f"http://{host}"} | BEARER)
 
 
+@pytest.mark.long
 async def test_auth_replaces_the_token(sqlite_url):
     async with (
         ilmek_serve(sqlite_url, "--auth", "tests.web.support:authenticate", token=TOKEN) as (_, said),
@@ -111,6 +113,7 @@ async def test_auth_replaces_the_token(sqlite_url):
         assert (await starter.reach("done"))["state"] == {"outcome": "x"}
 
 
+@pytest.mark.long
 async def test_a_wrong_option_is_one_line(sqlite_url):
     serve = ["-m", "ilmek_sql.cli", "serve", "--app", "tests.web.graphs:served", "--url", await migrated(sqlite_url)]
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -151,8 +154,7 @@ async def test_500_streams_share_a_few_connections_and_end_at_a_signal(postgres_
         for stream in streams:
             await stream.readuntil(b'"status":"done"')
         [(count,)] = query(postgres_url, connections)
-        print("connections:", count)
-        assert count <= 12
+        assert count <= 8
 
         process.signal(signal.SIGTERM)
         # uvicorn would cut them off after its timeout, with no last chunk and with an error in the log.

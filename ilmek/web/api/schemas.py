@@ -1,6 +1,7 @@
 """A graph's input as JSON Schema, and where an input does not fit it."""
 
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -20,7 +21,8 @@ class _Lenient(GenerateJsonSchema):
         return {}
 
 
-def input_schema(state: type[BaseModel], fields: Collection[str] | None) -> dict[str, Any]:
+@lru_cache(maxsize=256)
+def input_schema(state: type[BaseModel], fields: tuple[str, ...] | None) -> dict[str, Any]:
     """Given `fields`, it tells nothing of the others, nor of the types that only they use."""
     whole = state.model_json_schema(by_alias=False, schema_generator=_Lenient)
     definitions = whole.get("$defs", {})
