@@ -210,6 +210,7 @@ async def test_an_operator_forks_from_each_kind_of_checkpoint(checkpointer):
         await operator.submit(await asked(operator), {"answer": 1})
         await operator.reach("done")
         done, paused, begun = (await operator.read("/api/threads/t/history"))["items"]
+        assert (await operator.read("/api/threads/t/history", state=False))["items"][0] == done | {"state": None}
         assert "`answers`" in problem(await fork(paused), 409, "state")["detail"]
         assert "`input`" in problem(await fork(done), 409, "state")["detail"]
         assert (await fork(paused, answers={paused["pending"][0]["id"]: 2})).status_code == 202
@@ -228,6 +229,21 @@ async def test_a_signal_may_come_before_its_thread_and_counts_once(operator):
     assert (await operator.reach("done"))["state"]["outcome"] == str(2**70)
     await operator.start("internal")
     await operator.reach("sleeping")
+
+
+async def test_the_journal_names_who_signalled_stopped_and_cancelled(starter, operator):
+    for then, client, action, body, status in [
+        ("receive", operator, f"signals/{segment('a/b %2F')}", {"value": 1}, "done"),
+        ("vote", starter, "stop", None, "cancelled"),
+        ("vote", operator, "cancel", None, "cancelled"),
+    ]:
+        await starter.start("claim", amount=5, then=then)
+        await starter.reach("interrupted" if then == "vote" else "sleeping")
+        await client.submit(f"/api/threads/t/{action}", body)
+        await starter.reach(status)
+    journal = (await operator.read("/api/threads/t/journal"))["items"]
+    signed = [(each["kind"], each["by"]) for each in journal if each["by"] and each["kind"] != "run"]
+    assert signed == [("signal", "operator"), ("stop", "starter"), ("cancel", "operator")]
 
 
 async def test_a_thread_of_another_application_can_be_read_and_cancelled(operator, checkpointer):

@@ -46,7 +46,8 @@ async def send_signal(access: Caller, thread_id: ThreadId, name: Segment, body: 
     if not access.actor.operator:
         await access.operated_thread(thread_id)
     cursor = await _cursor(access, thread_id)
-    await access.checkpointer.deliver(thread_id, name, body.value, request_id=access.request_id("signal", name))
+    request_id = access.request_id("signal", name)
+    await access.checkpointer.deliver(thread_id, name, body.value, request_id=request_id, by=access.actor)
     return await _standing(access, thread_id, cursor)
 
 
@@ -55,7 +56,7 @@ async def stop_thread(access: Caller, thread_id: ThreadId) -> Response:
     """Ask a thread to wind down."""
     await access.thread(thread_id)
     cursor = await _cursor(access, thread_id)
-    await access.checkpointer.stop(thread_id)
+    await access.checkpointer.stop(thread_id, by=access.actor)
     return await _standing(access, thread_id, cursor)
 
 
@@ -64,7 +65,7 @@ async def cancel_thread(access: Caller, thread_id: ThreadId) -> Response:
     """For operators: cut a thread off."""
     await access.operated_thread(thread_id)
     cursor = await _cursor(access, thread_id)
-    await access.checkpointer.cancel(thread_id)
+    await access.checkpointer.cancel(thread_id, by=access.actor)
     return await _standing(access, thread_id, cursor)
 
 

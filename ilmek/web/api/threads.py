@@ -45,7 +45,7 @@ class ThreadView(ThreadSummary):
 class SnapshotView(TypedDict):
     checkpoint_id: str
     parent_id: str | None
-    state: dict[str, Any]
+    state: dict[str, Any] | None
     next: list[str]
     pending: list[Pause]
     at: datetime
@@ -126,8 +126,10 @@ async def read_journal(
 
 
 @router.get("/api/threads/{id}/history", response_model=Page[SnapshotView])
-async def read_history(access: Caller, thread_id: ThreadId, limit: Limit = 20, after: After = None) -> Response:
-    """For operators: the checkpoints of every branch, newest first."""
+async def read_history(
+    access: Caller, thread_id: ThreadId, state: bool = True, limit: Limit = 20, after: After = None
+) -> Response:
+    """For operators: the checkpoints of every branch, newest first. With `state=false` each `state` is null."""
     info = await access.operated_thread(thread_id)
     before = None if after is None else place_of(after, _CHECKPOINT)
     snapshots = await ilmek.history(access.graph_of(info), limit=limit + 1, before=before, **access.on(thread_id))
@@ -135,7 +137,7 @@ async def read_history(access: Caller, thread_id: ThreadId, limit: Limit = 20, a
         {
             "checkpoint_id": each.checkpoint_id,
             "parent_id": each.parent_id,
-            "state": state_as_json(each.state),
+            "state": state_as_json(each.state) if state else None,
             "next": each.next,
             "pending": pause_views(access, each.pending, info.graph),
             "at": each.at,

@@ -75,7 +75,7 @@ async def _resume(conversation: Conversation, entries: list[AgUiResume]) -> Stan
             stops = True
     standing = await conversation.answer(answers) if answers else thread
     if stops:
-        await conversation.access.checkpointer.stop(conversation.thread_id)
+        await conversation.stop()
         return await conversation.read()
     return standing
 

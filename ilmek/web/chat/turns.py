@@ -75,12 +75,16 @@ class Conversation:
         thread = await self.read()
         if thread.status == "sleeping" or not all(map(self.access.may_answer, thread.pending)):
             raise Problem("busy", "This conversation is waiting for someone else. Wait for that, or stop it.")
-        await self.access.checkpointer.stop(self.thread_id)
+        await self.stop()
         try:
             await ilmek.wait_thread(self.graph, timeout=_LONGEST_WIND_DOWN, **self.access.on(self.thread_id))
         except TimeoutError:
             raise Problem("busy", "The last reply is still ending. Send the message again shortly.") from None
         return await self._submit(text)
+
+    async def stop(self) -> None:
+        """The thread has been through `read`."""
+        await self.access.checkpointer.stop(self.thread_id, by=self.access.actor)
 
     async def pause(self, token: str) -> Pending:
         """One of this thread's, open or closed."""
