@@ -177,7 +177,7 @@ async def test_every_list_is_reached_page_by_page(starter, assignee, operator, c
     await operator.submit("/api/threads/t0/cancel")
     for _ in range(2):
         await ilmek.run(claim, {"then": "x"}, thread_id="t0", checkpointer=checkpointer, by="starter")
-    assert await pages(operator, "/api/threads/t0/journal", "kind") == ["run", "step"] * 3
+    assert await pages(operator, "/api/threads/t0/journal", "kind") == ["run", "step", "cancel", *["run", "step"] * 2]
     history = [each.checkpoint_id for each in await ilmek.history(claim, thread_id="t0", checkpointer=checkpointer)]
     assert await pages(operator, "/api/threads/t0/history", "checkpoint_id") == history[:: -1 if newest_first else 1]
 
