@@ -107,7 +107,7 @@ def _view(access: Access, graph: Graph[Any]) -> GraphView:
         public=public is not None,
         publish=graph.publish,
         chat=public is not None and public.message is not None,
-        input_schema=input_schema(graph.state_model, limits.input if limits else None),
+        input_schema=input_schema(graph, limits.input if limits else None),
         nodes=[] if limits else list(graph.nodes),
         edges=[] if limits else edges,
     )

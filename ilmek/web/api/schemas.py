@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
+from ilmek import Graph
 from ilmek.web.problems import Misfit
 
 # Pydantic's messages for these quote the exception that a validator raised.
@@ -22,9 +23,9 @@ class _Lenient(GenerateJsonSchema):
 
 
 @lru_cache(maxsize=256)
-def input_schema(state: type[BaseModel], fields: tuple[str, ...] | None) -> dict[str, Any]:
+def input_schema(graph: Graph[Any], fields: tuple[str, ...] | None) -> dict[str, Any]:
     """Given `fields`, it tells nothing of the others, nor of the types that only they use."""
-    whole = state.model_json_schema(by_alias=False, schema_generator=_Lenient)
+    whole: dict[str, Any] = graph.state_model.model_json_schema(by_alias=False, schema_generator=_Lenient)
     definitions = whole.get("$defs", {})
     if "$ref" in whole:  # a state that contains its own type
         whole = {**definitions[_name(whole["$ref"])], "$defs": definitions}
