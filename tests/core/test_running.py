@@ -10,7 +10,19 @@ import pytest
 from pydantic import create_model
 
 import ilmek
-from ilmek import START, RecursionLimitError, Reduce, ResumeError, get_thread, graph, recover, resume, run
+from ilmek import (
+    START,
+    InMemoryCheckpointer,
+    RecursionLimitError,
+    Reduce,
+    ResumeError,
+    get_thread,
+    graph,
+    recover,
+    resume,
+    run,
+)
+from ilmek.storage.checkpointer import local_of
 from tests.core.support import Boom, asks, cancel, fails, journal_of, status_of, writes
 from tests.support.graphs import Gate, Log, one_node, side_by_side, until
 
@@ -236,3 +248,22 @@ async def test_a_bad_option_is_named_and_stores_nothing(on, checkpointer, option
     with pytest.raises(ilmek.IlmekError, match=match):
         await run(one_node(writes("a")), **on | options)
     assert await checkpointer.threads() == []
+
+
+async def test_a_run_that_sees_its_own_release_before_the_reply_does_not_take_its_lease_for_lost():
+    class SlowToReply(InMemoryCheckpointer):
+        async def write_transition(self, transition):
+            is_stored = await super().write_transition(transition)
+            for lease in local_of(self).holders.values():
+                seen.append(transition.thread.status)
+                lease.see(transition.thread)
+                await asyncio.sleep(0)
+            return is_stored
+
+        async def write_renewal(self, uid, lease):
+            seen.append("renewal")
+            return await super().write_renewal(uid, lease)
+
+    seen = []
+    assert (await run(one_node(writes("a")), checkpointer=SlowToReply())).status == "done"
+    assert seen == ["done"]

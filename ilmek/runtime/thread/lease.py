@@ -30,6 +30,7 @@ class Lease:
         self.token = token
         self.thread_id = draft.row.thread_id
         self.error: Exception | None = None
+        self.is_releasing = False  # from when its release is sent, unless that is refused
         self.stop = Stop(draft)
         self.on_nudge: Callable[[], None] = lambda: None
         self._draft = draft
@@ -67,7 +68,7 @@ class Lease:
     def see(self, row: ThreadRow | None) -> None:
         """The lookout has read the thread's row."""
         ours = self._draft.row
-        if self._store is None or self.error is not None or ours.lease != self.token or self._is_closed:
+        if self._store is None or self.error is not None or self._is_closed or self.is_releasing:
             return
         if row is None or row.lease != self.token:
             self._start_renewal(self._store)  # which fails, and finds out why

@@ -86,8 +86,10 @@ class Writer:
         if self._lease.error is not None:  # the run is aborting for that, and must not store it as an abort
             raise self._lease.error
         lease = self._lease.token if work is Work.CLAIMED else None
+        self._lease.is_releasing = lease is None
         if await commit_draft(self._draft, work, lease=lease, error=error):
             return True
+        self._lease.is_releasing = False
         await self._read_answers()
         return False
 
