@@ -1,9 +1,9 @@
 """What claims cost: among many workers, beside idle graphs, in a long backlog, and in commits and bytes."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import statistics
-import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +15,7 @@ from benchmarks.jobs import JOB, Job, serving, work
 from benchmarks.workloads import Stopwatch, at_once, check
 from ilmek import START, Limit, Worker, graph, run
 from ilmek.storage import Claims, ThreadRow
+from ilmek.storage.commits import required
 from ilmek.workers.claiming import Claimer
 from ilmek_sql import SQLCheckpointer
 from tests.support.databases import query
@@ -84,45 +85,45 @@ async def beside_idle_graphs(url: str) -> list[str]:
     return [f"{alone:.2f}", f"{beside:.2f}", f"{beside / alone:.2f}×"]
 
 
-def _copy(url: str, thread_id: str, first: int, last: int) -> None:
+def _copy(url: str, thread_id: str, count: int) -> None:
     """More rows like a real thread's. They have no state, which is not read until a thread is claimed."""
     changed = {"thread_id": "thread_id || '-' || n", "uid": "2 * n + length(thread_id) % 2", "due_at": "due_at + n"}
     columns = [*ThreadRow._fields, "details", "lane"]
     query(
         url,
-        f"WITH RECURSIVE s(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM s WHERE n < {last})"
+        f"WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {count})"
         f" INSERT INTO ilmek_threads ({', '.join(columns)}) SELECT {', '.join(changed.get(c, c) for c in columns)}"
         f" FROM s, ilmek_threads WHERE thread_id = '{thread_id}'",
     )
 
 
-async def in_a_backlog(url: str) -> list[str]:
-    """Half of the threads are put off for a day, and half are a tenant's that is at its limit."""
-    async with SQLCheckpointer(url, lease=3_600) as store:
-        claims = store.extension(Claims)
-        assert claims is not None
-        claimer, times, made = Claimer(store, claims), [], 0
+async def _submit_for(tenant: str, store: SQLCheckpointer, thread_id: str | None = None, delay: int = 0) -> None:
+    await run(LIMITED, checkpointer=store, thread_id=thread_id, labels={"tenant": tenant}).submit(delay=delay)
 
-        async def submit(tenant: str, delay: float | None = None, **options: Any) -> None:
-            await run(LIMITED, checkpointer=store, labels={"tenant": tenant}, **options).submit(delay=delay)
 
-        for _ in range(5):
-            await submit("big")
-        check(len((await claimer.claim([LIMITED], 10)).claims), 5)
-        await submit("big", thread_id="over")
-        await submit("big", 86_400, thread_id="later")
-        for size in _SIZES:
-            for thread_id in ("over", "later"):
-                _copy(url, thread_id, made + 1, size // 2)
-            made, samples = size // 2, []
-            for number in range(_CLAIMS):
-                await submit("small", thread_id=f"small-{size}-{number}")
-                began = time.perf_counter()
-                [claim], _ = await claimer.claim([LIMITED], 10)
-                samples.append((time.perf_counter() - began) * 1000)
+async def in_a_backlog(*urls: str) -> list[str]:
+    """Half of the threads are put off for a day, and half are a tenant's that is at its limit. The sizes take turns."""
+    async with contextlib.AsyncExitStack() as stack:
+        samples: dict[tuple[SQLCheckpointer, Claimer], list[float]] = {}
+        for url, size in zip(urls, _SIZES, strict=True):
+            store = await stack.enter_async_context(SQLCheckpointer(url, lease=3_600))
+            claimer = Claimer(store, required(store, Claims, "this"))
+            for _ in range(5):
+                await _submit_for("big", store)
+            check(len((await claimer.claim([LIMITED], 10)).claims), 5)
+            for thread_id, delay in (("over", 0), ("later", 86_400)):
+                await _submit_for("big", store, thread_id, delay)
+                _copy(url, thread_id, size // 2)
+            samples[store, claimer] = []
+        for _ in range(_CLAIMS):
+            for (store, claimer), times in samples.items():
+                await _submit_for("small", store)
+                with Stopwatch() as watch:
+                    [claim], _ = await claimer.claim([LIMITED], 10)
+                times.append(watch.seconds * 1000)
                 await store.cancel(claim.row.thread_id)
-            times.append(statistics.median(samples))
-    return [*(f"{each:.2f}" for each in times), f"{times[1] / times[0]:.2f}×"]
+    small, large = map(statistics.median, samples.values())
+    return [f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}×"]
 
 
 async def costs(url: str) -> list[str]:
@@ -154,6 +155,8 @@ def report(server: PostgresServer, backends: Sequence[str], parts: Sequence[str]
         (experiment, header), rows = EXPERIMENTS[part], []
         for backend in backends:
             if backend == "postgres" or (backend == "sqlite" and experiment is not costs):
-                with database(server, backend) as url:
-                    rows.append([backend, *in_new_process(experiment, url)])
+                with contextlib.ExitStack() as stack:
+                    count = len(_SIZES) if experiment is in_a_backlog else 1
+                    urls = [stack.enter_context(database(server, backend)) for _ in range(count)]
+                    rows.append([backend, *in_new_process(experiment, *urls)])
         print_table(["Database", *header], rows)

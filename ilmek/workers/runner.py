@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ilmek.aio import outlast
@@ -33,6 +34,7 @@ from ilmek.workers.pacing import ActiveRuns, RecentFailures
 from ilmek.workers.slots import Lendable, Slots
 
 Outcome = Result[Any] | None
+_Run = Callable[[RunOptions], Awaitable[Result[Any]]]
 
 _GRAPHS_AT_ONCE = 100
 
@@ -65,7 +67,7 @@ class Runner:
         self.claimer = None if self.claims is None else Claimer(store, self.claims)
         self.failures = RecentFailures(store.lease)
         self.active = ActiveRuns()
-        self.finished = 0
+        self.finished = 0  # of the runs that made their own claim
         self._suspects: set[asyncio.Task[Any]] = set()
         self.report_backlogs()
 
@@ -119,7 +121,10 @@ class Runner:
         try:
             async with self.active.admit(alone):
                 if not graph.limits:
-                    return await self._run(graph, info, slot, None)
+                    run = partial(_recover, graph, self._max_crashes, slot, info.thread_id)
+                    result = await self._with_deps(info, None, run)
+                    self.finished += 1
+                    return result
                 claiming = asyncio.ensure_future(self._claim_out_of_turn(graph, info.thread_id, may_queue))
                 try:
                     claim = await asyncio.shield(claiming)
@@ -166,8 +171,10 @@ class Runner:
     async def _run_claimed(self, claim: Claim, slot: Lendable | None) -> Outcome:
         graph, failure = self.graphs[claim.before.graph], None
         try:
-            info = None if self._deps_for is None else info_of(claim.before, claim.now)
-            return await self._run(graph, info, slot, claim)
+            if self._deps_for is None:
+                return await recover_claimed(graph, self._max_crashes, slot, claim, self._options)
+            run = partial(recover_claimed, graph, self._max_crashes, slot, claim)
+            return await self._with_deps(info_of(claim.before, claim.now), claim, run)
         except (Exception, SystemExit) as error:
             failure = error
             self._hold_off(info_of(claim.before, claim.now), error)  # before anyone can find it set aside
@@ -178,25 +185,12 @@ class Runner:
             if failure is not None and (claim.is_spent or not isinstance(failure, LeaseLostError)):
                 self._report(info_of(claim.before, claim.now), failure)
 
-    async def _run(
-        self, graph: Graph[Any], info: ThreadInfo | None, slot: Lendable | None, claim: Claim | None
-    ) -> Outcome:
-        async def run(options: RunOptions) -> Result[Any]:
-            if claim is not None:
-                return await recover_claimed(graph, self._max_crashes, slot, claim, options)
-            assert info is not None
-            return await recover_if_due(
-                graph, self._max_crashes, slot, **options | RunOptions(thread_id=info.thread_id)
-            )
-
-        if self._deps_for is None or info is None or info.due_at is None:  # with no `due_at`, no worker runs it
-            result = await run(self._options)
-        else:
-            result = None  # stays so if the context manager swallows the run's failure
-            async with deps_of(self._deps_for, info, claim) as deps:
-                result = await run(self._options | RunOptions(deps=deps))
-        self.finished += 1
-        return result
+    async def _with_deps(self, info: ThreadInfo, claim: Claim | None, run: _Run) -> Outcome:
+        if self._deps_for is None or info.due_at is None:  # with no `due_at`, no worker runs it
+            return await run(self._options)
+        async with deps_of(self._deps_for, info, claim) as deps:
+            return await run(self._options | RunOptions(deps=deps))
+        return None  # the context manager has swallowed the run's failure
 
     async def can_load(self, graph: Graph[Any], info: ThreadInfo) -> bool:
         """Whether a thread that was set aside is worth a claim. It stores nothing."""
@@ -230,6 +224,12 @@ async def give_back(*claims: Claim, aside: bool = False) -> None:
     for task in tasks:
         with contextlib.suppress(StorageError):
             task.result()
+
+
+def _recover(
+    graph: Graph[Any], max_crashes: int, slot: Lendable | None, thread_id: str, options: RunOptions
+) -> Awaitable[Result[Any]]:
+    return recover_if_due(graph, max_crashes, slot, **options | RunOptions(thread_id=thread_id))
 
 
 def _is_cancelled() -> bool:

@@ -33,12 +33,19 @@ class Load:
             self._change(what, -1)
 
     async def counted(self, what: Activity, work: Coroutine[Any, Any, T]) -> T:
-        with self.counting(what):
+        self._change(what, 1)  # spelt out, since every task and step of a worker comes this way
+        try:
             return await work
+        finally:
+            self._change(what, -1)
 
     def _change(self, what: str, by: int) -> None:
         counts = self._counts
         counts[what] += by
         # A task that is in a call does no work itself: the subgraph's tasks are counted in its place.
-        if counts["backoffs"] >= max(counts["tasks"] - counts["calls"], 1) and not counts["steps"]:
+        if (
+            counts["backoffs"]
+            and counts["backoffs"] >= max(counts["tasks"] - counts["calls"], 1)
+            and not counts["steps"]
+        ):
             self.worker_slot.lend()

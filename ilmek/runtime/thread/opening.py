@@ -45,7 +45,7 @@ async def open_thread(
         if is_stopped(row):
             journal.close_waits()
     draft = Draft(store, row, loaded.now, head, journal)
-    if not is_cached:
+    if not is_cached and given is None:
         cache_state(draft)
     return loaded, draft
 

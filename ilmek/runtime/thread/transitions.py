@@ -91,7 +91,8 @@ async def commit_draft(
         return False
     draft.row, draft.status, draft.inbox = row, status, inbox
     del draft.checkpoints[: len(checkpoints)], draft.entries[: len(entries)], draft.attachments[: len(attachments)]
-    if lease is None:
+    # A burst of new threads for the workers would only push out the states that are in use.
+    if lease is None and row.revision > 1:
         cache_state(draft)
     return True
 

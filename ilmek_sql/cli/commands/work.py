@@ -1,6 +1,7 @@
 """`run` and `worker`, which start threads and run those that are due."""
 
 import asyncio
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -84,6 +85,7 @@ async def worker(invocation: Invocation, lease: float, **options: Any) -> None:
         raise click.UsageError("pass --deps or --deps-for, not both.")
     async with invocation.checkpointer(lease=lease) as checkpointer, application.deps() as deps:
         serving = asyncio.create_task(ilmek.Worker(application.graphs.values(), checkpointer, deps, **options).serve())
+        gc.freeze()  # a busy worker would spend a fifth of its time walking the modules that it has imported
         logger.info("serving %s", application.graph_names())
         try:
             await asyncio.wait([serving])

@@ -118,14 +118,16 @@ def _claims(sql: Statements, has_quotas: bool, by_uid: bool) -> sa.ClauseElement
 
 def _picked(sql: Statements, orders: sa.CTE, by_uid: bool) -> sa.CTE:
     """The rows as they are once locked, which may be newer than the statement."""
-    each = sql.tables.threads.alias()
+    each, graph, version, lane = sql.tables.threads.alias(), orders.c.graph, orders.c.version, orders.c.lane
     if by_uid:
-        fits = (each.c.uid == orders.c.uid, each.c.lease.is_(None), each.c.version <= orders.c.version)
-        found = sa.select(each).where(*fits)
+        # As a CASE, so that the planner sees no way but the key.
+        is_free = sa.case((each.c.lease.is_(None), each.c.version <= version), else_=sa.false())
+        found = sa.select(each).where(each.c.uid == orders.c.uid, is_free).limit(ONE)
     else:
-        found = statements.waiting(each, orders.c.graph, orders.c.version, *each.c).where(each.c.lane == orders.c.lane)
-    front = found.where(each.c.due_at <= sql.now).limit(orders.c.size).with_for_update(skip_locked=True).lateral()
-    rows = sa.select(front, orders.c.place).select_from(orders.join(front, sa.true()))
+        found = statements.waiting(each, graph, version, *each.c).where(each.c.lane == lane)
+        found = found.limit(statements.due_count(sql, graph, version, lane, orders.c.size))
+    front = found.with_for_update(skip_locked=True).lateral()
+    rows = sa.select(front, orders.c.place).select_from(orders.join(front, front.c.due_at <= sql.now))
     return rows.cte("picked").prefix_with("MATERIALIZED")
 
 

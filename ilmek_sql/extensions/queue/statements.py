@@ -1,6 +1,8 @@
 """The queue's statements that both databases share.
 
-Every walk over threads is ordered by (`due_at`, `uid`) within a lane, which only `ilmek_threads_by_lane` gives.
+Every walk over threads is ordered by (`due_at`, `uid`) within a lane, which only `ilmek_threads_by_lane` gives. It
+leaves it to an outer query to drop those that are not due, or a planner with poor statistics would take
+`ilmek_threads_due`, and read every lane.
 """
 
 from typing import Any
@@ -47,19 +49,31 @@ def waiting(threads: sa.FromClause, graph: Expression, version: Expression, *col
     return found.where(fits).order_by(threads.c.lane, threads.c.due_at, threads.c.uid).correlate_except(threads)
 
 
+def due_count(
+    sql: Statements, graph: Expression, version: Expression, lane: Expression, most: Expression
+) -> Expression:
+    each = sql.tables.threads.alias()
+    front = waiting(each, graph, version, each.c.due_at).where(each.c.lane == lane).limit(most).subquery()
+    return sa.select(sa.func.count()).where(front.c.due_at <= sql.now).scalar_subquery()
+
+
 def lanes(sql: Statements) -> sa.ClauseElement:
     """Leaps from each lane to the next, with one descent of the index for each."""
     graph, version, threads = text("graph"), number("version"), sql.tables.threads
-    first, later, head, each = (threads.alias() for _ in range(4))
+    first, later, head = (threads.alias() for _ in range(3))
     start = waiting(first, graph, version, first.c.lane).where(first.c.lane >= text("start")).limit(ONE)
     found = sa.select(start.scalar_subquery().label("name"), ONE.label("place")).cte("lanes", recursive=True)
     leap = waiting(later, graph, version, later.c.lane).where(later.c.lane > found.c.name).limit(ONE)
     goes_on = (found.c.name.is_not(None), found.c.place < number("limit"))
     found = found.union_all(sa.select(leap.scalar_subquery(), found.c.place + ONE).where(*goes_on))
-    uid = waiting(head, graph, version, head.c.uid).where(head.c.lane == found.c.name).limit(ONE).scalar_subquery()
-    due = waiting(each, graph, version, ONE).where(each.c.lane == found.c.name, each.c.due_at <= sql.now)
-    count = sa.select(sa.func.count()).select_from(due.limit(number("most")).subquery()).scalar_subquery()
-    rows = sa.select(found.c.name, count.label("due"), threads).select_from(found.join(threads, threads.c.uid == uid))
+    count = due_count(sql, graph, version, found.c.name, number("most"))
+    front = waiting(head, graph, version, *head.c).where(head.c.lane == found.c.name).limit(ONE)
+    heads: sa.FromClause
+    if sql.dialect.name == "sqlite":  # it has no LATERAL
+        heads, is_first = threads, threads.c.uid == front.with_only_columns(head.c.uid).scalar_subquery()
+    else:  # a join that is planned while the table is small may walk all of it, however it grows
+        heads, is_first = front.lateral(), sa.true()
+    rows = sa.select(found.c.name, count.label("due"), heads).select_from(found.join(heads, is_first))
     return with_time(sql, rows.subquery())
 
 
@@ -67,10 +81,11 @@ def lane(sql: Statements) -> sa.ClauseElement:
     threads = sql.tables.threads
     found = waiting(threads, text("graph"), number("version"), *threads.c).where(
         threads.c.lane == text("lane"),
-        threads.c.due_at.between(number("after_time"), sql.now),
+        threads.c.due_at >= number("after_time"),
         sa.or_(threads.c.due_at > number("after_time"), threads.c.uid > number("after_uid")),
     )
-    return with_time(sql, found.limit(number("limit")).subquery())
+    front = found.limit(number("limit")).subquery()
+    return with_time(sql, sa.select(front).where(front.c.due_at <= sql.now).subquery())
 
 
 def is_held(sql: Statements, places: sa.FromClause) -> Expression:
