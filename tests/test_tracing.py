@@ -351,7 +351,7 @@ async def test_with_no_provider_nodes_and_steps_make_no_call_into_opentelemetry(
         await run(g)
     finally:
         sys.setprofile(profiler)
-    assert calls == ["get_tracer_provider"]
+    assert calls == ["get_tracer_provider", "get_meter_provider"]
 
 
 def test_an_application_that_does_not_import_opentelemetry_never_loads_it():

@@ -14,6 +14,9 @@ from ilmek.storage.commits import read_state
 from ilmek.storage.damage import reading
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.reports import Failure, failure_of
+from ilmek.storage.mail.summary import Part, stored_mail
+
+__all__ = ["Part", "handled_failures", "replay_problems", "stored_failure", "stored_mail", "thread_id_for"]
 
 _LONGEST_REPLAY = 30.0  # seconds
 

@@ -36,9 +36,12 @@ def test_stats_counts_a_status_of_newer_code(cli, database, storage_url):
     assert [(each["status"], each["count"]) for each in cli.json("stats")] == [("archived", 1)]
 
 
+OF_NO_THREAD = ("ilmek_alembic_version", "ilmek_revisions", "ilmek_places", "ilmek_quotas", "ilmek_schedules")
+
+
 def row_counts(url):
     with connect(url) as connection:
-        names = [name for name in our_tables(connection) if name not in ("ilmek_alembic_version", "ilmek_revisions")]
+        names = [name for name in our_tables(connection) if name not in OF_NO_THREAD]
     return {name: query(url, f"SELECT count(*) FROM {name}")[0][0] for name in names}
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-import ilmek
-import ilmek_sql
 from ilmek.runtime import diagnosis
 from tests.cli.conftest import APP, ROOT, SHOP, Command
+from tests.test_exports import MODULES
 
 FLOW = """
 import asyncio
@@ -126,7 +125,7 @@ def test_the_library_loads_neither_click_nor_rich():
 
 
 def test_the_command_uses_only_the_public_api_and_the_module_made_for_it():
-    exports = {"ilmek": ilmek.__all__, "ilmek_sql": ilmek_sql.__all__, "ilmek.runtime.diagnosis": dir(diagnosis)}
+    exports = {module.__name__: module.__all__ for module in (*MODULES, diagnosis)}
     used = set()
     for path in (ROOT / "ilmek_sql" / "cli").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

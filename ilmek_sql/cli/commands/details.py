@@ -7,9 +7,8 @@ from typing import Any
 import click
 
 from ilmek import Checkpointer, JournalEntry, Pending, ThreadInfo
-from ilmek.runtime.diagnosis import stored_failure
+from ilmek.runtime.diagnosis import stored_failure, stored_mail
 from ilmek.storage import StoredEvents
-from ilmek.storage.mail.summary import stored_mail
 from ilmek_sql.cli.command import Invocation, command, existing_thread
 from ilmek_sql.cli.commands.mail import as_document, print_mail
 from ilmek_sql.cli.failures import no_thread, summary_of

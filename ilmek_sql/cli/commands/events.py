@@ -25,9 +25,9 @@ _LEFT_OUT = {"thread_id", "run_id", "seq"}
     help="Only events of this type, such as token or run_end. May be repeated.",
 )
 async def tail(invocation: Invocation, thread_id: str, after: int, types: tuple[str, ...]) -> None:
-    """Print a thread's stored events, and then the live ones, until interrupted.
+    """Print a thread's stored events and then the live ones.
 
-    Its graph needs publish=True. With --json, each line is one event.
+    It goes on until Ctrl-C. The graph needs publish=True. With --json, each line is one event.
     """
     output = invocation.output
     async with (

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from pydantic_core import to_jsonable_python
 
-from ilmek.storage.mail.summary import Part
+from ilmek.runtime.diagnosis import Part
 from ilmek_sql.cli.command import Invocation, command
 from ilmek_sql.cli.output import Output
 from ilmek_sql.cli.parameters import by_option, json_value
