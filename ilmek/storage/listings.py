@@ -61,6 +61,7 @@ class ThreadInfo(_Listing):
     created_at: datetime
     updated_at: datetime
     due_at: datetime | None
+    priority: int = 0
     started_by: str | None = None
     labels: dict[str, str] = {}
 
@@ -131,6 +132,7 @@ def info_of(row: ThreadRow, now: int) -> ThreadInfo:
         created_at=to_datetime(row.created_at),
         updated_at=to_datetime(row.updated_at),
         due_at=None if row.due_at is None else to_datetime(row.due_at),
+        priority=details.get("priority", 0),
         started_by=details.get("started_by"),
         labels=dict(details.get("labels", ())),
     )

@@ -7,7 +7,8 @@ import json
 import logging
 import math
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import cache
 from itertools import takewhile
 from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
@@ -192,13 +193,18 @@ def _checked_cron(cron: object) -> str:
     return cron
 
 
+@cache
+def _zone_names() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
+
+
 def _checked_zone(tz: object) -> tzinfo:
-    if isinstance(tz, tzinfo):
+    if isinstance(tz, ZoneInfo | timezone):  # another kind may have no name that is the same in every process
         return tz
     if isinstance(tz, str):
         wanted = tz.strip().replace(" ", "_").lower()
         if wanted == "utc":
             return UTC
-        if found := [name for name in available_timezones() if name.lower() == wanted]:
-            return ZoneInfo(found[0])
+        if wanted in _zone_names():
+            return ZoneInfo(_zone_names()[wanted])
     raise ArgumentError(f'unknown time zone {tz!r}; give a name such as "Europe/Istanbul" (on Windows, install tzdata)')

@@ -1,5 +1,6 @@
 """`ilmek run`, and the worker's schedules and deps."""
 
+import re
 import signal
 
 import pytest
@@ -43,6 +44,7 @@ def test_run_can_leave_the_thread_to_a_worker_once(cli, database):
     [info] = database.wait(database.checkpointer.threads())
     assert (first["thread_id"], second["thread_id"], info.status) == (info.thread_id, info.thread_id, "queued")
     assert round((info.due_at - info.updated_at).total_seconds(), -2) == 3600
+    assert info.priority == -2 and re.search(r"(?i)priority\W+-2\b", cli("show", info.thread_id).stdout)
 
 
 @pytest.mark.parametrize("backend", ["sqlite"])

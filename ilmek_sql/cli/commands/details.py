@@ -111,6 +111,7 @@ def _print_summary(output: Output, info: ThreadInfo) -> None:
         created=timestamp(info.created_at),
         updated=timestamp(info.updated_at),
         due=timestamp(info.due_at) if info.due_at else None,
+        priority=str(info.priority) if info.priority else None,
         crashes=f"{counted(info.crashes, 'time')} with no progress" if info.crashes else None,
     )
     if info.error is not None:
