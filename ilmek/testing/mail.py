@@ -19,7 +19,7 @@ async def _send(
 
 
 async def _waiting(mail: Mailboxes, thread_id: str = "t1") -> Sequence[SignalRow]:
-    return (await mail.read_signals(thread_id, {"n": 0}, 1000))[1]
+    return await mail.read_signals(thread_id, {"n": 0}, 1000)
 
 
 def _values(rows: Sequence[SignalRow]) -> list[str]:
@@ -37,11 +37,11 @@ class MailboxesSuite:
             assert await _send(mail, value, name) == ("stored", None)
         await mail.write_signal("t2", secrets.token_hex(16), "n", "5", request_id=None, limit=9, sender=AWKWARD)
         assert [row.sender for row in await _waiting(mail, "t2")] == [AWKWARD]
-        now, rows = await mail.read_signals("t1", {"n": 0, AWKWARD: 0, "none": 0}, 2)
+        rows = await mail.read_signals("t1", {"n": 0, AWKWARD: 0, "none": 0}, 2)
         assert [(row.name, row.value) for row in rows] == [("n", "1"), (AWKWARD, AWKWARD), ("n", "2")]
-        assert before <= rows[0].at < rows[1].at < rows[2].at and before <= now
+        assert before <= rows[0].at < rows[1].at < rows[2].at
         for after in ({"n": rows[0].at}, {"n": rows[0].at, AWKWARD: rows[1].at}):
-            assert _values((await mail.read_signals("t1", after, 5))[1]) == ["2", "4"]
+            assert _values(await mail.read_signals("t1", after, 5)) == ["2", "4"]
         assert await mail.read_mailbox("t1", set_aside=False, limit=3) == (5, rows)
         assert (await mail.read_mailboxes(after="", limit=1))[1] == ["t1"]
         assert (await mail.read_mailboxes(after="t1", limit=5))[1] == ["t2"]

@@ -58,10 +58,8 @@ class Mailboxes(Extension):
         """Watch these names in place of any others, if the thread's row has this `lease`; say whether."""
 
     @abstractmethod
-    async def read_signals(
-        self, thread_id: str, after: Mapping[str, int], limit: int
-    ) -> tuple[int, Sequence[SignalRow]]:
-        """The time, and for each name its oldest `limit` waiting signals with a later `at` than given; by `at`."""
+    async def read_signals(self, thread_id: str, after: Mapping[str, int], limit: int) -> Sequence[SignalRow]:
+        """For each name its oldest `limit` waiting signals with a later `at` than given; by `at`."""
 
     @abstractmethod
     async def read_mailbox(self, thread_id: str, *, set_aside: bool, limit: int) -> tuple[int, Sequence[SignalRow]]:

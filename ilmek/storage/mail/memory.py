@@ -91,15 +91,13 @@ class MemoryMailboxes(Mailboxes):
             self._box(thread_id).watched = frozenset(names)
             return True
 
-    async def read_signals(
-        self, thread_id: str, after: Mapping[str, int], limit: int
-    ) -> tuple[int, Sequence[SignalRow]]:
+    async def read_signals(self, thread_id: str, after: Mapping[str, int], limit: int) -> Sequence[SignalRow]:
         with self._lock:
             waiting = box.waiting if (box := self._boxes.get(thread_id)) else {}
             found: list[SignalRow] = []
             for name in after.keys() & waiting.keys():
                 found += islice((row for row in waiting[name].values() if row.at > after[name]), limit)
-            return self._now(), sorted(found, key=_at)
+            return sorted(found, key=_at)
 
     async def read_mailbox(self, thread_id: str, *, set_aside: bool, limit: int) -> tuple[int, Sequence[SignalRow]]:
         with self._lock:

@@ -26,20 +26,18 @@ class MailboxReader:
     def free(self, name: str, held: Container[str]) -> Iterator[SignalRow]:
         return (row for key, row in self._rows.get(name, {}).items() if key not in held)
 
-    async def read(self, wanted: Mapping[str, int], held: Container[str]) -> int | None:
-        """Read until each name has that many free signals, or has no more. Gives the time at which any had no more."""
-        complete_at, names = None, list(wanted)
+    async def read(self, wanted: Mapping[str, int], held: Container[str]) -> None:
+        """Read until each name has that many free signals, or has no more."""
+        names = list(wanted)
         while names := [name for name in names if not self._has(name, wanted[name], held)]:
             after = {name: self._read_until.get(name, 0) for name in names}
             limit = max(_PAGE, *(wanted[name] for name in names))
-            now, rows = await retrying(self._port, self._mailboxes.read_signals, self._thread_id, after, limit)
+            rows = await retrying(self._port, self._mailboxes.read_signals, self._thread_id, after, limit)
             counts = dict.fromkeys(names, 0)
             for row in rows:
                 counts[row.name] += 1
                 self._add(row)
             names = [name for name in names if counts[name] == limit]
-            complete_at = complete_at or (now if len(names) < len(counts) else None)
-        return complete_at
 
     def _has(self, name: str, count: int, held: Container[str]) -> bool:
         return next(islice(self.free(name, held), count - 1, None), None) is not None

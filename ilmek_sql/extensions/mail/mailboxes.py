@@ -68,16 +68,14 @@ class SQLMailboxes(Mailboxes):
                 return False
         return True
 
-    async def read_signals(
-        self, thread_id: str, after: Mapping[str, int], limit: int
-    ) -> tuple[int, Sequence[SignalRow]]:
+    async def read_signals(self, thread_id: str, after: Mapping[str, int], limit: int) -> Sequence[SignalRow]:
         values: Values = {"thread": thread_id, "limit": limit}
         if len(after) == 1:
             [(values["wanted"], values["after"])] = after.items()
         else:
             values["wanted"] = to_json(after).decode()
         rows = await self._client.read_page(values, _oldest if len(after) == 1 else _oldest_of_each)
-        return rows[0][0], sorted((SignalRow._make(row[1:]) for row in rows if row[1] is not None), key=_at)
+        return sorted(map(SignalRow._make, rows), key=_at)
 
     async def read_mailbox(self, thread_id: str, *, set_aside: bool, limit: int) -> tuple[int, Sequence[SignalRow]]:
         rows = await self._client.read({"thread": thread_id, "limit": limit}, _in_state, set_aside)
@@ -127,7 +125,7 @@ def _waiting(signals: sa.FromClause, name: Expression, after: Expression) -> sa.
 
 
 def _oldest(sql: Statements) -> sa.ClauseElement:
-    return with_time(sql, _waiting(sql.tables.signals, text("wanted"), number("after")).subquery())
+    return _waiting(sql.tables.signals, text("wanted"), number("after"))
 
 
 def _oldest_of_each(sql: Statements) -> sa.ClauseElement:
@@ -141,7 +139,7 @@ def _oldest_of_each(sql: Statements) -> sa.ClauseElement:
         wanted = sa.func.json_each_text(sa.cast(text("wanted"), sa.JSON)).table_valued("key", "value")
         each = _waiting(other, wanted.c.key, sa.cast(wanted.c.value, sa.BigInteger)).correlate(wanted).lateral()
         found = sa.select(each).select_from(wanted.join(each, sa.true()))
-    return with_time(sql, found.subquery())
+    return found
 
 
 def _in_state(sql: Statements, set_aside: bool) -> sa.ClauseElement:

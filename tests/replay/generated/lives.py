@@ -55,14 +55,16 @@ class Witness:
         if self.has_concluded:
             self.has_concluded = False
             for index, (name, outcome) in enumerate(self.bound):
-                is_setback = outcome.startswith("!") and name.startswith(("step", "call", "pause", "sleep", "race"))
+                is_setback = outcome.startswith("!") and name.startswith(
+                    ("step", "call", "pause", "sleep", "signal", "race")
+                )
                 if is_setback and journal.get(name) not in ("failure", "abandoned", "withdrawn", "timeout", "stopped"):
                     del self.bound[index:]
                     break
 
 
 class Life:
-    tap_class = Tap
+    tap_class, pass_class = Tap, Pass
 
     def __init__(self, program, seed, backend, fault=None, point=None, *, upkeep=None):
         self.program, self.backend, self.fault, self.point = program, backend, fault, point
@@ -91,7 +93,7 @@ class Life:
         witness = self.witnesses[part.name]
 
         async def node(state, ctx):
-            current = Pass(ctx, witness)
+            current = self.pass_class(ctx, witness)
             if current.counts:
                 witness.passes.append(current)
                 if witness.has_concluded:  # under `Retry`

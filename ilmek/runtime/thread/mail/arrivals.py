@@ -48,7 +48,7 @@ class Mail:
     def __init__(self, port: Port, thread_id: str) -> None:
         self.port, self._thread_id = port, thread_id
         self.looked_for: set[Address] = set()
-        self.complete_at: int | None = None  # the latest look has seen all that was stored by this time
+        self.looked_at = 0  # the latest look has seen all that was stored by this time
         self.new_waits: dict[Address, int] = {}  # each with the rank from which its node has had no outcome yet
         self.endings: dict[str, Ending] = {}  # by the child's id
         self.put_off_until: int | None = None
@@ -79,23 +79,18 @@ def sent_by(rows: Iterable[SignalRow]) -> Details:
 async def look_for_mail(draft: Draft, lease: str | None = None) -> None:
     """Call it before `end_waits`. Given the run's lease, a signal that comes later is sure to refuse its release."""
     mail, waits, began = mail_of(draft), draft.journal.mail_waits.copy(), draft.now()
-    complete_at = put_off_until = None
+    put_off_until = None
     endings: dict[str, Ending] = {}
     if wanted := Counter(wait.signal for wait in waits.values() if wait.signal):
         if lease is not None and not waits.keys() <= mail.new_waits.keys():  # a new one may find its signal there
             await mail.box.watch(lease, wanted, draft.row.revision)
-        complete_at = await mail.box.read(wanted, held_keys(draft.journal))
+        await mail.box.read(wanted, held_keys(draft.journal))
     if joins := [wait for wait in waits.values() if wait.child]:
         ended = await ended_children(mail.port, draft.row, {wait.child for wait in joins})
         if (put_off_until := _put_off_until(joins, ended, draft.now())) is None:
             endings = await read_endings(mail.port, draft.row, ended)
-        complete_at = complete_at or began
-    mail.looked_for, mail.complete_at, mail.endings, mail.put_off_until = (
-        set(waits),
-        complete_at,
-        endings,
-        put_off_until,
-    )
+    mail.looked_for, mail.looked_at = set(waits), began
+    mail.endings, mail.put_off_until = endings, put_off_until
 
 
 def _put_off_until(joins: Sequence[Wait], ended: Mapping[str, ThreadRow | None], now: int) -> int | None:
@@ -137,7 +132,7 @@ def end_waits(draft: Draft, answers: Sequence[Entry] = ()) -> list[Entry]:
         return fire_timers(draft)
     found = arrivals(draft)
     # A timer may fire only if all that was stored before it was due has been seen.
-    now = max([mail.complete_at or draft.now(), *(each.at for each in found), *(each.at for each in answers)])
+    now = max([mail.looked_at or draft.now(), *(each.at for each in found), *(each.at for each in answers)])
     spared = {arrival.address for arrival in found} | (draft.journal.mail_waits.keys() - mail.looked_for)
     ended = fire_timers(draft, now, spared)
     unseen: dict[str, list[Entry]] = {}
