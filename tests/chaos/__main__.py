@@ -17,6 +17,7 @@ from tests.chaos.databases import DATABASES
 from tests.chaos.extras import CREATE_BOOKINGS
 from tests.chaos.faults import KINDS, Faults
 from tests.chaos.fleet import Fleet
+from tests.chaos.letters import audit_letters
 from tests.chaos.process import Settings
 from tests.chaos.trips import audit_trips
 from tests.chaos.workload import ORDER
@@ -69,6 +70,7 @@ async def chaos(options, database, directory):
         ended = {thread: await get_thread(ORDER, thread_id=thread, checkpointer=checkpointer) for thread in threads}
         found = audit(fleet.notes, ended, database.execute("SELECT thread, value FROM bookings"))
         await audit_trips(found, fleet.notes, checkpointer)
+        await audit_letters(found, fleet.notes, checkpointer)
         if options.evidence:
             await keep_evidence(options.evidence, found, fleet.notes, checkpointer)
         found.violations["pauses left in the inbox"] = [pause.thread_id for pause in await checkpointer.pending()]

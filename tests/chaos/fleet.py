@@ -11,6 +11,7 @@ from collections import deque
 from ilmek import StorageError
 from tests.chaos import process
 from tests.chaos.ledger import Ledger
+from tests.chaos.letters import are_read
 from tests.chaos.trips import have_ended
 from tests.chaos.workload import ORDER
 
@@ -108,7 +109,7 @@ class Fleet:
             elif not self.children and not any(member.unconfirmed for member in self.members):
                 with contextlib.suppress(StorageError):
                     done = await checkpointer.threads(graph=ORDER.name, status="done", limit=len(threads))
-                    if len(done) == len(threads) and await have_ended(checkpointer):
+                    if len(done) == len(threads) and await have_ended(checkpointer) and await are_read(checkpointer):
                         return
 
     def replace(self, member):

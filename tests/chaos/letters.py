@@ -50,12 +50,17 @@ async def are_read(checkpointer):
 async def audit_letters(audit, notes, checkpointer):
     logs = {}
     for info in await checkpointer.threads(graph=LETTERS.name, limit=100_000):
-        logs[info.thread_id] = (await get_thread(LETTERS, thread_id=info.thread_id, checkpointer=checkpointer)).state.log
+        logs[info.thread_id] = (
+            await get_thread(LETTERS, thread_id=info.thread_id, checkpointer=checkpointer)
+        ).state.log
     in_order = [f"{kind} {number}" for number in range(MESSAGES) for kind in ("message", "letter")]
     wrong = [(thread, log) for thread, log in logs.items() if len(log) % 2 or log != in_order[: len(log)]]
     posted = [(note["thread"], note["number"]) for note in notes if note["kind"] == "posted"]
     lost = [(thread, number) for thread, number in posted if f"letter {number}" not in logs.get(thread, ())]
-    read, children = sum(len(log) // 2 for log in logs.values()), await checkpointer.threads(graph=STAMP.name, limit=100_000)
+    read, children = (
+        sum(len(log) // 2 for log in logs.values()),
+        await checkpointer.threads(graph=STAMP.name, limit=100_000),
+    )
     audit.figures["letters read"] = read
     audit.violations["signals or messages lost, doubled or disordered"] = wrong + lost
     audit.violations["children lost or doubled"] = [len(children) - read] * (len(children) != read)

@@ -20,6 +20,7 @@ from ilmek import Actor, LeaseLostError, ResumeError, StorageError, Worker, resu
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.queries import statements
 from tests.chaos.ledger import Ledger
+from tests.chaos.letters import LETTERS, STAMP, has_letters, write_letters
 from tests.chaos.trips import TRIP, call_off, has_trip
 from tests.chaos.workload import ORDER, PUBLISHED
 
@@ -78,7 +79,7 @@ class Process:
     async def _serve(self):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._work(PUBLISHED))
-            tasks.create_task(self._work(TRIP))
+            tasks.create_task(self._work([TRIP, LETTERS, STAMP]))
             for _ in range(AT_ONCE):
                 tasks.create_task(self._start_threads())
             while True:
@@ -141,6 +142,8 @@ class Process:
                 self._starting.put_nowait(thread)
             elif has_trip(thread):
                 await call_off(thread, self._checkpointer, self._ledger)
+            elif has_letters(thread):
+                await write_letters(thread, self._checkpointer, self._ledger)
 
     async def _answer_some(self, tasks):
         """Every process reads the same inbox, so different answers race for one pause."""

@@ -42,6 +42,7 @@ def test_no_kind_of_fault_breaks_a_promise(database, faults):
     assert figures["events stored"] >= 400
     assert figures["takeovers"] > 0
     assert figures["trips stopped"] > 0
+    assert figures["letters read"] > 0
 
 
 def test_the_check_fails_without_fencing():

@@ -81,7 +81,7 @@ async def enqueue(url, sender, count, ledger_path):
 
 
 async def square(state, ctx):
-    await ctx.step("work", asyncio.sleep, random.uniform(0, 0.05))
+    await ctx.step("work", asyncio.sleep, state.n % 6 / 100)
     return {"n": state.n**2}
 
 

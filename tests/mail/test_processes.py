@@ -77,7 +77,9 @@ async def test_ten_thousand_signals_are_each_taken_once_and_in_their_senders_ord
 
     async with SQLCheckpointer(url) as checkpointer, Workers(url, ledger.path) as workers:
         await checkpointer.threads()  # creates the tables
-        sending = [await workers.enter_async_context(child(programs.send, url, n, threads, rounds)) for n in range(senders)]
+        sending = [
+            await workers.enter_async_context(child(programs.send, url, n, threads, rounds)) for n in range(senders)
+        ]
         for process in sending:
             assert await process.line(300) == "sent"
         await workers.start(3)
@@ -94,7 +96,9 @@ async def test_ten_thousand_signals_are_each_taken_once_and_in_their_senders_ord
         await while_it_moves(lambda: count(checkpointer, "tally", "done"), threads)
         for thread in range(threads):
             got = (await checkpointer.stored_state(f"tally-{thread}"))["got"]
-            assert sorted(got, key=lambda signal: signal[0]) == [*map(list, itertools.product(range(senders), range(rounds)))]
+            assert sorted(got, key=lambda signal: signal[0]) == [
+                *map(list, itertools.product(range(senders), range(rounds)))
+            ]
 
 
 async def test_forty_messages_each_run_once_and_in_the_order_accepted(url, ledger):
@@ -109,7 +113,9 @@ async def test_forty_messages_each_run_once_and_in_the_order_accepted(url, ledge
         await run(programs.CHAT, {"log": ["hold"]}, **on).submit()
         await workers.start(1)
         await until(replies)
-        sending = [await workers.enter_async_context(child(programs.enqueue, url, n, 10, ledger.path)) for n in range(4)]
+        sending = [
+            await workers.enter_async_context(child(programs.enqueue, url, n, 10, ledger.path)) for n in range(4)
+        ]
         assert [await process.wait(120) for process in sending] == [0] * 4
         await workers.replace_one()
         ledger.note("go on", "t")
