@@ -5,7 +5,7 @@ from ilmek.state.channels.sharing import Sharing
 from ilmek.state.channels.writes import Writes
 from ilmek.state.codec.declared import Codec, codec_for, input_codec, result_codec
 from ilmek.state.codec.iterators import rereadable
-from ilmek.state.codec.limits import check_limits
+from ilmek.state.codec.limits import MAX_BYTES, check_limits
 from ilmek.state.codec.remarks.form import converted, has_remarks, plain_json, without_remarks
 from ilmek.state.codec.results import Salvaged, salvage
 from ilmek.state.codec.untyped import encode_answer, encode_by_own_type, json_name, shown_json
@@ -20,6 +20,7 @@ from ilmek.state.values import Values
 
 __all__ = [
     "ABSENT",
+    "MAX_BYTES",
     "WORTH_REFERRING",
     "Append",
     "Codec",

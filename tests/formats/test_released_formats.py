@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from ilmek import LimitError, get_thread, history, recover, resume, resume_keyed, run
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.schema import REVISIONS
-from tests.formats.threads import ORDERS, PAYOUTS, REPORTS, TALKS, TRIPS, YEARLY, World
+from tests.formats.threads import ORDERS, PARCELS, PAYOUTS, POST, REPORTS, TALKS, TRIPS, YEARLY, World
 from tests.operating.support import reaches, serving, status
 from tests.people.payments import FOUR_EYES, ONE, TWO
 from tests.streams.support import assert_ordered, take
@@ -121,3 +121,20 @@ async def test_a_stored_queue_keeps_its_priorities_its_rates_and_its_schedule(re
         await after_some_polls()
         assert [await status(checkpointer, name) for name in ("over", "plain")] == ["queued", "queued"]
     assert [row["schedule"] for row in tables["ilmek_schedules"]] == [YEARLY._name]
+
+
+@pytest.mark.parametrize("revision", REVISIONS[1:])
+async def test_stored_signals_inputs_and_children_are_each_used_once(revision, database_url):
+    tables = json.loads(Path(__file__).with_name(f"{revision}.json").read_text())["tables"]
+    kinds = {row["kind"].removesuffix("+") for row in tables["ilmek_journal"]}
+    assert kinds >= {"receiving", "signal", "drained", "joining", "joined"}
+    restore(database_url, revision, tables)
+    async with SQLCheckpointer(database_url) as checkpointer:
+        assert not await checkpointer.deliver("mail", "scan", "again", request_id="scanned")
+        [large] = await checkpointer.due("parcels")
+        await recover(PARCELS, thread_id=large.thread_id, checkpointer=checkpointer)
+        assert len(await checkpointer.due("post")) == 1
+        result = await recover(POST, thread_id="mail", checkpointer=checkpointer)
+        assert result.state.log == ["scanned", "çay\0", "small", "çay\0", "large", "çay\0", "paid", "thanks", "replied"]
+        await run(POST, {"plan": "post"}, thread_id="early", checkpointer=checkpointer)
+        assert (await checkpointer.journal("early"))[0].value == "scanned"

@@ -30,6 +30,7 @@ from ilmek import (
     Worker,
     graph,
     idempotency_key,
+    recover,
     resume,
     resume_keyed,
     run,
@@ -231,6 +232,36 @@ async def write_queue(checkpointer):
     await checkpointer.extension(Ticks).write_schedule(YEARLY._name)
 
 
+async def post(state, ctx):
+    """It stores each kind of entry for mail, and sleeps with a signal held and a child under way."""
+    if state.plan == "chat":
+        return {"log": ["replied"]}
+    log = [await ctx.receive("scan", value_type=str), *await ctx.drain("note")]
+    parcels = [await ctx.spawn("parcel", PARCELS, {"log": [name]}) for name in ("small", "large")]
+    async with ctx.race({"small": ctx.join("parcel", PARCELS, parcels[0])}) as race:
+        log += (await anext(race))[1].log
+        race.add("paid", ctx.receive("paid"))
+        log += (await ctx.join("parcel", PARCELS, parcels[1])).log
+        log.append((await anext(race))[1])
+    return {"log": log}
+
+
+PARCELS = graph("parcels", Order).node("chat", chat).edge(START, "chat").compile()
+POST = graph("post", Order).node("post", post).edge(START, "post").compile()
+
+
+async def write_mail(checkpointer):
+    on = {"thread_id": "mail", "checkpointer": checkpointer}
+    for name, value in [("scan", 0), ("scan", "scanned"), ("note", "çay\0"), ("paid", "paid")]:
+        await checkpointer.deliver("mail", name, value, request_id=str(value).strip("\0"), by="carrier")
+    await run(POST, {"plan": "post"}, **on)
+    small, _ = await checkpointer.threads(graph="parcels")
+    await recover(PARCELS, thread_id=small.thread_id, checkpointer=checkpointer)
+    await recover(POST, **on)
+    await run(POST, {"plan": "chat", "log": ["thanks"]}, if_busy="enqueue", **on)
+    await checkpointer.deliver("early", "scan", "scanned")
+
+
 async def write(path):
     world = World(is_up=False)
     async with SQLCheckpointer(f"sqlite:///{path}") as checkpointer:
@@ -249,6 +280,7 @@ async def write(path):
         await write_approval(checkpointer)
         await write_events(checkpointer)
         await write_queue(checkpointer)
+        await write_mail(checkpointer)
     with contextlib.closing(sqlite3.connect(path)) as connection:
         connection.row_factory = sqlite3.Row
         names = [name for [name] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]

@@ -350,6 +350,18 @@ async def test_a_mailbox_holds_ten_thousand():
     assert await checkpointer.deliver("t", "n", 0)
 
 
+async def test_a_drain_past_the_size_limit_takes_nothing():
+    async def node(state, ctx):
+        with pytest.raises(ilmek.LimitError, match="64 MiB"):
+            await ctx.drain("n")
+        return {"n": len(await ctx.receive("n"))}
+
+    checkpointer = InMemoryCheckpointer()
+    for size in (2**25, 2**25 + 1):
+        await checkpointer.deliver("t", "n", "x" * size)
+    assert (await run(one_node(node), thread_id="t", checkpointer=checkpointer)).state.n == 2**25
+
+
 async def test_what_cannot_work_is_refused_by_name():
     async def forgets_await(state, ctx):
         return {"n": 1} if ctx.receive("n") else {}

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from ilmek.aio import Wrapped
 from ilmek.arguments import checked_name
-from ilmek.errors import InterruptTimeout, SerializationError
+from ilmek.errors import InterruptTimeout, LimitError, SerializationError
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.failures.summaries import message_of
 from ilmek.runtime.node.operations.mail.reads import losing_lease_on_error
@@ -24,7 +24,7 @@ from ilmek.runtime.node.operations.waits import new_wait
 from ilmek.runtime.node.replay.keys import never_awaited
 from ilmek.runtime.scope.scopes import Halt
 from ilmek.runtime.thread.mail.arrivals import held_keys, mail_of, sent_by
-from ilmek.state import codec_for
+from ilmek.state import MAX_BYTES, codec_for
 from ilmek.storage.commits import required
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
@@ -199,6 +199,11 @@ class Drain(Taking):
             return [] if attempt.deploys.may_guess() else Waiting(Halt())
         with attempt.turns.held():
             rows = [row for row in await self._read(2 * MAX_SIGNALS) if self._fits(row)]
+            if sum(len(row.value.encode()) + 1 for row in rows) >= MAX_BYTES:
+                raise LimitError(
+                    f"a drain of {self._where} is past the size limit of 64 MiB ({MAX_BYTES:,} bytes) for one value, "
+                    "and took nothing; use ctx.receive for such signals"
+                )
             text = f"[{','.join(row.value for row in rows)}]"
             entry = await self._commit(kinds.DRAINED, text, rows)
         return await self._replay(entry)
