@@ -81,6 +81,9 @@ async def enqueue(url, sender, count, ledger_path):
 
 
 async def square(state, ctx):
+    """Half of them wait, so that they end while their parent sleeps."""
+    if state.n % 2:
+        await ctx.receive("go")
     await ctx.step("work", asyncio.sleep, state.n % 6 / 100)
     return {"n": state.n**2}
 

@@ -142,17 +142,23 @@ async def test_a_thousand_children_are_each_made_once_at_a_linear_cost(request, 
         on = {"thread_id": "t", "checkpointer": checkpointer}
         await run(programs.PARENT, {"n": children}, **on).submit()
         await workers.start(3)
-        for share in (0.1, 0.3, 0.5):
+        for share in (0.2, 0.6):
             await while_it_moves(lambda: count(checkpointer, "child"), share * children)
             await workers.replace_one()
-        for share in (0.6, 0.8):
-            await while_it_moves(lambda: count(checkpointer, "child", "done"), share * children)
-            await workers.replace_one()
+        await while_it_moves(lambda: count(checkpointer, "parent", "sleeping"), 1)
+        await while_it_moves(lambda: count(checkpointer, "child", "sleeping"), children // 2)
+        waiting = await checkpointer.threads(graph="child", status="sleeping", limit=children)
+        kills = random.Random(2).sample(range(len(waiting)), 3)
+        for number, info in enumerate(waiting):
+            await checkpointer.deliver(info.thread_id, "go", None)
+            if number in kills:
+                await workers.replace_one()
         await while_it_moves(lambda: count(checkpointer, "parent", "done"), 1)
         assert (await get_thread(programs.PARENT, **on)).state.log == [str(n**2) for n in range(children)]
         assert await count(checkpointer, "child") == await count(checkpointer, "child", "done") == children
         entries = await checkpointer.read_entries((await checkpointer.read_thread("t")).thread.uid)
     kinds, passes = Counter(entry.kind.rstrip("+") for entry in entries), len(ledger.news())
     print(f"{passes} passes, {len(entries)} entries, {sum(len(entry.value) for entry in entries)} bytes")
+    assert kinds["joining"] >= children // 2
     assert kinds["step"] == kinds["joined"] == children
-    assert len(entries) <= 3 * children + 100 and passes <= 60
+    assert len(entries) <= 3 * children + 100 and passes <= 80  # some 40 for the last 31 children and the kills

@@ -75,6 +75,8 @@ def _no_such_step(thread_id: str, target: Target, steps: list[Address]) -> Argum
 
 def _why_no_step(journal: Journal, address: Address) -> str | None:
     if wait := journal.asked.get(address):
+        if wait.signal or wait.child:
+            return "a wait for a signal or a child, not a step"
         return "a pause; answer it with resume_keyed, or fork to answer anew" if wait.token else "a timer, not a step"
     if call_path(*address) in journal.tasks:
         return "a subgraph call; name one of its steps instead"
