@@ -14,7 +14,7 @@ from .people import SignIn
 from .workflow import Deps, refund
 
 # Whoever is signed in may make a claim, and sees these fields of their own refunds.
-REFUNDS = Public(refund, input=["claim"], output=["claim", "outcome", "deadline", "progress", "receipt"])
+REFUNDS = Public(refund, input=["claim"], output=["title", "claim", "outcome", "deadline", "progress", "receipt"])
 
 
 def create_service(database_url: str, deps: Deps, sign_in: SignIn) -> FastAPI:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field, computed_field
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from ilmek import (
@@ -61,6 +61,12 @@ class Refund(BaseModel):
     approvers: Annotated[list[str], Append] = []
     receipt: str = ""
     progress: Annotated[list[str], Append] = []
+
+    @computed_field
+    @property
+    def title(self) -> str:
+        """The console shows this in place of a generated id."""
+        return f"Order {self.claim.order_id}"
 
 
 def unless_begun(state: Refund) -> str:

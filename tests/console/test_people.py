@@ -18,7 +18,9 @@ async def test_the_page_never_names_one_person_while_it_acts_as_another(site):
     await expect(bar).to_contain_text("Signed in as approver-2")
     await expect(page.get_by_text("Nothing is waiting for you")).to_be_visible()
 
+    await visitor.press("New request")
     await page.context.clear_cookies()
+    await expect(visitor.dialog).to_have_count(0)
     await expect(page.get_by_text("Sign in to the application that this console belongs to")).to_be_visible()
     await expect(bar).not_to_contain_text("approver")
     await page.context.add_cookies([site.cookie("approver-1")])

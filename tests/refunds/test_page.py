@@ -40,7 +40,7 @@ async def test_two_people_approve_a_refund_across_a_restart(server, payouts, way
             await support.type("Amount", "12,50")
             await support.type("Reason", REASON)
             await support.press("Send request")
-            await expect(support.page.get_by_role("main")).to_contain_text(order)
+            await expect(support.page.get_by_role("heading", level=1)).to_have_text(f"Order {order}")
 
         await request("A-1001")
         card = first.card("Refund 12.50 for order A-1001?")
@@ -70,7 +70,10 @@ async def test_two_people_approve_a_refund_across_a_restart(server, payouts, way
         await first.type("Comment", "Too late")
         await first.press("Reject")
         await support.press(support.link("My requests").first)
-        outcomes = [re.compile("Rejected by approver-1: Too late"), re.compile("Paid 12.50")]
+        outcomes = [
+            re.compile("Order A-1002.*Rejected by approver-1: Too late"),
+            re.compile("Order A-1001.*Paid 12.50"),
+        ]
         await expect(support.page.locator("tbody tr")).to_have_text(outcomes)
     assert payouts() == [("A-1001", 1250)]
     assert "Traceback" not in server.log.read_text()

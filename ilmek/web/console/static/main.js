@@ -12,11 +12,12 @@ import { threadPage } from "./thread/page.js";
 import { drawBar } from "./ui/bar.js";
 
 const main = document.getElementById("page");
-let visit = new AbortController(); // ends the polls and dialogs of the page that is shown
+let visit = new AbortController(); // ends the polls of the page that is shown
 
 function show(page, ...details) {
   visit.abort();
   visit = new AbortController();
+  document.querySelector("dialog")?.close();
   const focused = main.contains(document.activeElement) ? document.activeElement.id : "";
   main.replaceChildren(page(...details, visit.signal));
   // A filter that changed the URL keeps the focus. Otherwise a screen reader starts at the heading.

@@ -5,25 +5,25 @@ import { h, update } from "../lib/dom.js";
 import { go, href, threadHref } from "../lib/route.js";
 import { session } from "../lib/session.js";
 import { fromNow } from "../lib/time.js";
-import { badge, capitalized, isFinished, shortId, STATUSES } from "../lib/words.js";
+import { badge, capitalized, STATUSES } from "../lib/words.js";
 import { choiceFilter, filterBar, graphFilter, labelFilter, labelsOf, textFilter } from "../ui/filters.js";
-import { outcomeOf } from "../ui/outcome.js";
 import { empty, heading } from "../ui/page.js";
 import { steadyList } from "../ui/steady-list.js";
+import { summaryIn, summaryOf } from "../ui/summary.js";
 import { plain } from "../ui/value.js";
 
 const LOOK_UP_GAP = 10_000;
 
 function threadRow(first) {
   const element = h("tr");
-  let [thread, outcome, outcomeAt, lookedUp] = [first, "", null, 0];
+  let [thread, summary, summaryAt, nextLookUp] = [first, summaryIn(first), null, 0];
 
   function draw() {
     const { thread_id: id, graph, status, error, labels, started_by: by, updated_at: at } = thread;
-    const note = plain(error ?? "") || capitalized(outcome);
+    const note = plain(error ?? "") || capitalized(summary.outcome);
     update(
       element,
-      h("th.id", { scope: "row" }, h("a", { href: threadHref(id), title: id }, shortId(id))),
+      h("th.id", { scope: "row" }, h("a", { href: threadHref(id), title: id }, summary.name)),
       h("td.graph", graph),
       h("td.status", status ? badge(status) : "Deleted"),
       h(
@@ -40,24 +40,22 @@ function threadRow(first) {
   async function refresh(latest) {
     thread = latest;
     draw();
-    if (outcomeAt === latest.updated_at || !latest.status) return;
-    outcome = await outcomeOf(latest);
-    outcomeAt = latest.updated_at;
+    if (summaryAt === latest.updated_at || !latest.status) return;
+    summary = await summaryOf(latest);
+    summaryAt = latest.updated_at;
     draw();
   }
 
   /** It no longer fits the filter, or newer threads have pushed it off this page. */
   async function lookUp() {
-    if (!thread.status || performance.now() < lookedUp) return draw();
+    if (!thread.status || performance.now() < nextLookUp) return draw();
     const latest = await threadApi(thread.thread_id)
       .get()
       .catch((problem) => {
         if (problem.status !== 404) throw problem;
         return { ...thread, status: null };
       });
-    lookedUp =
-      performance.now() +
-      (isFinished(latest.status) ? 6 * LOOK_UP_GAP : latest.status === thread.status ? LOOK_UP_GAP : 0);
+    if (latest.status === thread.status) nextLookUp = performance.now() + LOOK_UP_GAP;
     await refresh(latest);
   }
 

@@ -5,9 +5,9 @@ import { disclosure, h, update } from "../lib/dom.js";
 import { href } from "../lib/route.js";
 import { graphNamed, session } from "../lib/session.js";
 import { badge, capitalized, describeStatus, shortId } from "../lib/words.js";
-import { outcomeIn } from "../ui/outcome.js";
 import { empty, heading } from "../ui/page.js";
 import { questionCard } from "../ui/question.js";
+import { summaryIn } from "../ui/summary.js";
 import { jsonView, valueView } from "../ui/value.js";
 import { threadActions } from "./actions.js";
 import { graphDrawing } from "./drawing.js";
@@ -38,6 +38,7 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
     h("div.stack.main", questions, moreQuestions, problem, h("section.card", operator && tabs, panel)),
     side,
   );
+  const title = heading(shortId(id) || "Thread");
   const missing = h("div", h("p.loading", "Loading…"));
   let tab = operator ? (TABS.includes(firstTab) ? firstTab : "timeline") : "state";
 
@@ -71,7 +72,8 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
         .slice(1)
         .flatMap((snapshot) => snapshot.next),
     );
-    const outcome = outcomeIn(thread);
+    const { name, outcome } = summaryIn(thread);
+    update(title, name);
     update(
       standing,
       badge(thread.status),
@@ -134,10 +136,5 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
   const actions = threadActions(id, api, source.refreshSoon);
   standing.setAttribute("role", "status");
   const back = h("a.back", { href: href("threads") }, operator ? "Threads" : "My requests");
-  return h(
-    "div",
-    h("div.thread-head", h("div", back, heading(shortId(id) || "Thread"), standing), tools),
-    missing,
-    body,
-  );
+  return h("div", h("div.thread-head", h("div", back, title, standing), tools), missing, body);
 }

@@ -31,7 +31,13 @@ export function watchThread(api, wantsStates, onChange, signal) {
       known.journal = (await newest("journal", { newest_first: true })).reverse();
       const state = wantsStates(); // they may be large, and the timeline needs none
       const mark = `${thread.checkpoint_id} ${wanted.history} ${state}`;
-      if (mark !== historyOf && !thread.unloadable) known.history = await newest("history", { state });
+      if (mark !== historyOf && !thread.unloadable) {
+        known.history = await newest("history", { state }).catch((problem) => {
+          if (problem.reason !== "incompatible") throw problem;
+          known.hasEarlier.history = false;
+          return []; // an old checkpoint that today's code cannot read must not hide the thread
+        });
+      }
       historyOf = mark;
     }
     return thread;

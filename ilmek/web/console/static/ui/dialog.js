@@ -9,7 +9,6 @@ export function openDialog(title, content, backLabel = "Close") {
   const dialog = h("dialog", { "aria-labelledby": id, onclose: () => dialog.remove() }, h("h2", { id }, title));
   const close = () => dialog.close();
   dialog.append(h("div.stack", content({ close, back: () => button(backLabel, close) })));
-  addEventListener("hashchange", close, { once: true });
   document.body.append(dialog);
   dialog.showModal();
 }

@@ -10,8 +10,8 @@ import { anyOf, describeStatus, isFinished, keyName, sentence, shortId, spoken }
 import { answerForm } from "../forms/answer.js";
 import { objectionsIn, placeComplaints } from "../forms/complaints.js";
 import { fateOf, refusalOf, takenOf } from "./fates.js";
-import { outcomeOf } from "./outcome.js";
 import { facts } from "./page.js";
+import { summaryOf } from "./summary.js";
 import { plain, valueView } from "./value.js";
 
 const TITLE_FIELDS = ["question", "title", "prompt", "message"];
@@ -89,8 +89,10 @@ export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
     if (stage === "open") close(fateOf(now));
     if (!now.thread_status || isFinished(now.thread_status)) stage = "settled";
     if (isOnThread || !now.thread_status) return;
-    const outcome = session.me.operator && (await outcomeOf({ ...pause, status: now.thread_status }));
-    afterwards.textContent = sentence(`Status now: ${outcome || describeStatus(now.thread_status)[0].toLowerCase()}`);
+    const status = now.thread_status;
+    const { outcome } = session.me.operator && isFinished(status) ? await summaryOf({ ...pause, status }) : {};
+    const standing = sentence(`Status now: ${outcome || describeStatus(status)[0].toLowerCase()}`);
+    afterwards.textContent = status === "interrupted" ? "It now waits for another answer." : standing;
   }
 
   /** The graph's own checks run after an answer is stored, and may reopen the question under the same token. */
