@@ -73,13 +73,14 @@ export function threadPage({ id = "", tab: firstTab }, signal) {
         .flatMap((snapshot) => snapshot.next),
     );
     const { name, outcome } = summaryIn(thread);
+    const isOthersTurn = thread.status === "interrupted" && !thread.pending.some((pause) => pause.can_answer);
     update(title, name);
     update(
       standing,
       badge(thread.status),
       outcome
         ? h("strong", { title: outcome }, capitalized(outcome))
-        : h("span.muted", describeStatus(thread.status)[2]),
+        : h("span.muted", isOthersTurn ? "It waits for someone else to answer." : describeStatus(thread.status)[2]),
     );
     update(tools, toolbar(thread, actions));
     update(

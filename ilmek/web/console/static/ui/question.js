@@ -45,7 +45,8 @@ function whoMayAnswer({ assignees, exclude }) {
 function deadlineOf({ deadline }) {
   if (!deadline) return "None";
   const left = secondsUntil(deadline);
-  return h(left < 3600 ? "span.urgent" : "span", dayAndClock(deadline), ", ", left < 0 ? "passed" : fromNow(deadline));
+  const when = h(left < 3600 ? "div.urgent" : "div", left < 0 ? "passed" : fromNow(deadline));
+  return [when, h("div.muted", " ", dayAndClock(deadline))];
 }
 
 export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
