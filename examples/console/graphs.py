@@ -69,6 +69,7 @@ class Export(BaseModel):
 
 async def export_batch(state: Export, ctx: Context) -> Update[Export]:
     await ctx.step(f"batch {state.batches_done + 1}", asyncio.sleep, 3, stoppable=True)
+    await ctx.sleep("rest", 0.1)  # the worker lets go of it here, so that Ctrl-C has little to wait for
     return Update(Export, batches_done=state.batches_done + 1)
 
 
