@@ -1,9 +1,10 @@
 """The refund itself: review until two people have approved, send the money, and book it."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, Field, computed_field
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -21,11 +22,12 @@ from ilmek import (
     Stopped,
     Update,
     graph,
-    idempotency_key,
 )
 from ilmek_sql import transaction
 
 from .payments import Payments, payouts
+
+T = TypeVar("T")
 
 APPROVERS_NEEDED = 2
 
@@ -110,22 +112,28 @@ def after_review(state: Refund) -> str:
     return "pay" if len(state.approvers) >= APPROVERS_NEEDED else "review"
 
 
+async def despite_a_stop(step: Callable[[], Awaitable[T]]) -> T:
+    """The money may have gone already, so it is too late to withdraw."""
+    try:
+        return await step()
+    except Stopped:
+        return await step()
+
+
 async def pay(state: Refund, ctx: Context[Deps]) -> Update[Refund]:
     claim = state.claim
 
     async def call_provider() -> str:
-        # A crash during this call repeats it, with the same key.
-        return await ctx.deps.payments.pay_out(claim.order_id, claim.amount, idempotency_key=idempotency_key())
+        # A crash or a stop may repeat this call. The task's id is the same each time, so the provider pays once.
+        return await ctx.deps.payments.pay_out(claim.order_id, claim.amount, idempotency_key=str(ctx.task_id))
 
     async def insert_payout(session: AsyncSession) -> None:
         row = {"order_id": claim.order_id, "cents": int(claim.amount * 100), "receipt": receipt}
         await session.execute(payouts.insert().values(refund_id=ctx.thread_id, **row))
 
-    receipt = await ctx.step("send", call_provider, timeout=30, retry=Retry(5, on=(ConnectionError, TimeoutError)))
-    try:
-        await transaction(ctx, "book", insert_payout)  # the row and the record of this step commit together
-    except Stopped:  # the money has gone, so it is booked even if the refund is withdrawn now
-        await transaction(ctx, "book", insert_payout)
+    retry = Retry(5, on=(ConnectionError, TimeoutError))
+    receipt = await despite_a_stop(lambda: ctx.step("send", call_provider, timeout=30, retry=retry))
+    await despite_a_stop(lambda: transaction(ctx, "book", insert_payout))  # the row commits with the step's record
     return Update(Refund, receipt=receipt, outcome=f"Paid {claim.amount:.2f}")
 
 

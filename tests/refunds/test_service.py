@@ -157,14 +157,16 @@ async def test_the_requester_can_withdraw_a_claim(client, provider):
     assert provider.keys == []
 
 
-async def test_money_that_has_gone_is_booked_though_the_claim_is_withdrawn(client, provider, payouts):
+@pytest.mark.parametrize("lost_replies", [0, 1])
+async def test_money_that_has_gone_is_booked_though_the_claim_is_withdrawn(client, provider, payouts, lost_replies):
+    provider.failures = lost_replies
     provider.may_answer.clear()
     await client.approve_twice()
     await until(lambda: provider.keys)
     await client.call("threads/r/stop", {})
     provider.may_answer.set()
     assert (await client.ending())["outcome"] == "Paid 19.99"
-    assert payouts() == [("A-1", 1999)]
+    assert (len(set(provider.keys)), payouts()) == (1, [("A-1", 1999)])
 
 
 async def test_a_shutdown_waits_for_the_payout_under_way(database_url, provider, payouts):

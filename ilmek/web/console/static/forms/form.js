@@ -6,6 +6,7 @@ import { stringify } from "../lib/json.js";
 import { sentence } from "../lib/words.js";
 import { placeComplaints } from "./complaints.js";
 
+const SETTLING = 600; // a click this soon after a form appears was aimed at something else
 const UNCERTAIN = "It is not known whether this went through.";
 
 /**
@@ -97,10 +98,7 @@ export function form({ field, choices, send, beside, canRepeat = true }) {
     ending.replaceChildren(h("p.fate.idle", why));
   }
 
-  function holdFor(milliseconds) {
-    hold(true);
-    setTimeout(hold, milliseconds, false);
-  }
-
-  return { element, conclude, reopen, forbid, holdFor };
+  hold(true);
+  setTimeout(hold, SETTLING, false);
+  return { element, conclude, reopen, forbid };
 }

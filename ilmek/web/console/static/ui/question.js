@@ -15,7 +15,6 @@ import { summaryOf } from "./summary.js";
 import { plain, valueView } from "./value.js";
 
 const TITLE_FIELDS = ["question", "title", "prompt", "message"];
-const SETTLING = 700; // a click this soon after a card appears was aimed at something else
 const LOOK_UP_GAP = 8000; // for an open question that newer ones have pushed off the page
 
 /** A payload as a line to head its card, and the rest. */
@@ -137,8 +136,7 @@ export function questionCard(pause, { isOnThread = false, onAnswered } = {}) {
     form.element,
   );
   refresh();
-  if (pause.can_answer) form.holdFor(SETTLING);
-  else
+  if (!pause.can_answer)
     form.forbid(
       pause.exclude.includes(session.me.id) ? "Someone else must answer this one." : "This one is not yours to answer.",
     );
