@@ -60,6 +60,13 @@ class Client:
         except DRIVER_ERRORS as error:
             raise storage_error(error, self.database) from None
 
+    async def read_each(self, values: Sequence[Values], build: Callable[..., ClauseElement]) -> Sequence[Rows]:
+        driver = await self.driver()
+        try:
+            return await driver.read_each(self.sql.get(build), values)
+        except DRIVER_ERRORS as error:
+            raise storage_error(error, self.database) from None
+
     async def read_page(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
         driver = await self.driver()
         try:

@@ -59,6 +59,10 @@ class Driver(ABC):
     @abstractmethod
     def read(self, statement: Statement, values: Values) -> Awaitable[Rows]: ...
 
+    @abstractmethod
+    def read_each(self, statement: Statement, values: Sequence[Values]) -> Awaitable[Sequence[Rows]]:
+        """As `read` for each item, in one round trip."""
+
     def read_shared(self, statement: Statement, values: Values) -> Awaitable[Rows]:
         """As `read`, for a statement that gives at least one row, and that concurrent runs all make."""
         return self.read(statement, values)

@@ -1,7 +1,6 @@
 """Reading a thread and its history, outside a run."""
 
 import asyncio
-import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -49,9 +48,7 @@ async def wait_thread(
     thread_id = checked_thread(graph, thread_id, checkpointer)
     seconds = math.inf if timeout is None else checked_seconds(timeout, "timeout")
     hints, give_up = local_of(checkpointer).hints, time.monotonic() + seconds
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(hints.settle)
-        hint = stack.enter_context(hints.waiting(thread_topic(thread_id)))
+    async with hints.waiting(thread_topic(thread_id)) as hint:
         while row := (await retrying(checkpointer, checkpointer.read_thread, thread_id)).thread:
             check_graph_fits(graph, row)
             if row.status in _AT_REST:

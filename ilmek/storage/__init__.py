@@ -11,7 +11,7 @@ from ilmek.storage.queue.claims import Ceiling, ClaimRow, Claims, LaneRow, Order
 from ilmek.storage.queue.ticks import Ticks
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.stopping.batches import RowBatches
-from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
+from ilmek.storage.streams.port import EventBatch, EventPage, EventRow, StoredEvents
 from ilmek.storage.upkeep.backlog import BacklogRow, Backlogs
 from ilmek.storage.upkeep.stats import CountRow, Counts
 
@@ -30,6 +30,7 @@ __all__ = [
     "DetailedRow",
     "DetailedRows",
     "EntryRow",
+    "EventBatch",
     "EventPage",
     "EventRow",
     "Extension",

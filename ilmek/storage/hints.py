@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cached_property
 from hashlib import blake2b
 from typing import Literal, NamedTuple
@@ -178,11 +178,12 @@ class Hints:
             if not watchers.callbacks:
                 del self._watchers[loop]
 
-    @contextlib.contextmanager
-    def waiting(self, *topics: Topic) -> Iterator[Waiter]:
+    @contextlib.asynccontextmanager
+    async def waiting(self, *topics: Topic) -> AsyncIterator[Waiter]:
         """For one task that reads, waits, and reads again."""
         waiter = Waiter()
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.settle)
             for topic in topics:
                 stack.enter_context(self.watch(topic, waiter.hear))
             yield waiter

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.extensions import Attachments
 from ilmek.storage.rows import Transition
-from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
+from ilmek.storage.streams.port import EventBatch, EventPage, EventRow, StoredEvents
 from ilmek.testing.samples import AWKWARD, FAR_FUTURE, a_thread, create, next_of, offered
 
 
@@ -46,6 +46,28 @@ class EventsSuite:
         assert await writes.write_transition(release, [events.adding(1, [EventRow(2, None, "other"), *_batches(3)])])
         assert not await writes.write_transition(release, [events.adding(1, _batches(4))])
         assert await _page(checkpointer) == EventPage(1, 2, 0, _batches(2, 3))
+
+    async def test_many_threads_events_are_written_and_read_at_once(self, checkpointer: Checkpointer) -> None:
+        events = offered(checkpointer, StoredEvents)
+        for uid in (1, 2, 3):
+            await create(checkpointer, a_thread(uid))
+        assert await _add(checkpointer, _batches(1))
+        batches = [
+            EventBatch(1, "held", [EventRow(1, None, "other"), *_batches(2)]),
+            EventBatch(2, "lost", _batches(3)),
+            EventBatch(2, "held", _batches(4)),
+            EventBatch(9, "held", _batches(5)),
+        ]
+        first, lost, second, unknown = await events.write_batches(batches)
+        assert not lost and not unknown
+        pages = await events.read_pages([("t2", 0), ("t9", 0), ("t1", 0), ("t1", 1), ("t3", 0)], limit=9)
+        assert [page and list(page.rows) for page in pages] == [
+            _batches(4) * second,
+            None,
+            _batches(1) + _batches(2) * first,
+            _batches(2) * first,
+            [],
+        ]
 
     async def test_ends_of_runs_are_found_by_age(self, checkpointer: Checkpointer) -> None:
         events, now = offered(checkpointer, StoredEvents), (await checkpointer.read_thread("t1")).now

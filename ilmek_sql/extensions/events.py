@@ -1,15 +1,18 @@
 """Stored events: a row for each batch, and for each thread the cursor up to which they have been dropped."""
 
+import asyncio
 from collections.abc import Sequence
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ilmek.storage.extensions import Attachment
-from ilmek.storage.streams.port import EventPage, EventRow, StoredEvents
+from ilmek.storage.streams.port import EventBatch, EventPage, EventRow, StoredEvents
 from ilmek_sql.client import Client
-from ilmek_sql.queries.changes import insertion
-from ilmek_sql.queries.statements import Expression, Statements, number, text
+from ilmek_sql.queries.changes import Rows, by_shape, insertion
+from ilmek_sql.queries.statements import ONE, Expression, Statements, Values, number, text
+
+_BATCH_COLUMNS = [f"new_{name}" for name in ("place", "uid", *EventRow._fields)]
 
 
 class SQLEvents(StoredEvents):
@@ -17,13 +20,29 @@ class SQLEvents(StoredEvents):
         self._client = client
 
     def adding(self, uid: int, rows: Sequence[EventRow]) -> Attachment:
-        return insertion(self._client.sql.tables.events, [(uid, *row) for row in rows])
+        return insertion(self._client.sql.tables.events, self._stored(uid, rows))
+
+    async def write_batches(self, batches: Sequence[EventBatch]) -> Sequence[bool]:
+        client = self._client
+        if client.database.dialect == "sqlite":  # its writer commits them together
+            changes = [by_shape([self.adding(uid, rows)]) for uid, _, rows in batches]
+            writes = [
+                client.append(each.uid, each.lease, (), None, own) for each, own in zip(batches, changes, strict=True)
+            ]
+            return [outcome is True for outcome in await asyncio.gather(*writes, return_exceptions=True)]
+        rows = [(place, *row) for place, each in enumerate(batches) for row in self._stored(each.uid, each.rows)]
+        values: Values = {"uids": [str(each.uid) for each in batches], "leases": [each.lease for each in batches]}
+        for name, column in zip(_BATCH_COLUMNS, zip(*rows, strict=True), strict=True):
+            values[name] = [None if value is None else str(value) for value in column]
+        stored = {place for (place,) in await client.read(values, _batches)}  # like an append, it may be cancelled
+        return [place in stored for place in range(len(batches))]
 
     async def read_events(self, thread_id: str, *, after: int, limit: int) -> EventPage | None:
-        if not (rows := await self._client.read({"thread_id": thread_id, "after": after, "limit": limit}, _page)):
-            return None
-        uid, revision, floor = rows[0][:3]
-        return EventPage(uid, revision, floor, sorted(EventRow._make(row[3:]) for row in rows if row[3] is not None))
+        return self._page_of(await self._client.read({"thread_id": thread_id, "after": after, "limit": limit}, _page))
+
+    async def read_pages(self, wanted: Sequence[tuple[str, int]], *, limit: int) -> Sequence[EventPage | None]:
+        values = [{"thread_id": thread_id, "after": after, "limit": limit} for thread_id, after in wanted]
+        return [self._page_of(rows) for rows in await self._client.read_each(values, _page)]
 
     async def read_ends(self, *, age: int, uid: int | None, limit: int) -> Sequence[tuple[int, int]]:
         rows = await self._client.read_page({"age": age, "owner": uid, "limit": limit}, _ends, uid is not None)
@@ -33,6 +52,36 @@ class SQLEvents(StoredEvents):
         values = {"owner": uid, "through": through, "limit": limit}
         await self._client.write(values, _floor_raising)
         return await self._client.write(values, _removal)
+
+    def _stored(self, uid: int, rows: Sequence[EventRow]) -> Rows:
+        return [(uid, *row) for row in rows]
+
+    def _page_of(self, rows: Rows) -> EventPage | None:
+        if not rows:
+            return None
+        uid, revision, floor = rows[0][:3]
+        return EventPage(uid, revision, floor, sorted(EventRow._make(row[3:]) for row in rows if row[3] is not None))
+
+
+def _batches(sql: Statements) -> sa.ClauseElement:
+    """For PostgreSQL: an append for each thread whose row is not locked. Gives their places, from 0."""
+    threads, events = sql.tables.threads, sql.tables.events
+
+    def unnested(*names: str, with_ordinality: str | None = None) -> sa.FromClause:
+        arrays = sa.func.unnest(*(sa.bindparam(name, None, postgresql.ARRAY(sa.Text)) for name in names))
+        return arrays.table_valued(*names, with_ordinality=with_ordinality).render_derived()
+
+    wanted, rows = unnested("uids", "leases", with_ordinality="number"), unnested(*_BATCH_COLUMNS)
+    held = sa.select(threads.c.uid).where(
+        threads.c.uid == sa.cast(wanted.c.uids, sa.BigInteger), threads.c.lease == wanted.c.leases
+    )
+    lock = held.correlate(wanted).with_for_update(read=True, key_share=True, skip_locked=True).scalar_subquery()
+    allowed = sa.select((wanted.c.number - ONE).label("place")).where(lock.is_not(None))
+    gate = allowed.cte("gate").prefix_with("MATERIALIZED")
+    fields = [sa.cast(rows.c[f"new_{column.name}"], column.type) for column in events.c]
+    chosen = sa.select(*fields).where(sa.cast(rows.c.new_place, sa.BigInteger).in_(sa.select(gate.c.place)))
+    addition = postgresql.insert(events).from_select(list(events.c), chosen).on_conflict_do_nothing()
+    return sa.select(gate.c.place).add_cte(addition.cte("added"))
 
 
 def _page(sql: Statements) -> sa.ClauseElement:

@@ -20,7 +20,8 @@ class Chore:
 
     @property
     def is_idle(self) -> bool:
-        return self._timer is None and self.task is None
+        """A turn that has ended counts for nothing: it chose its next without knowing what has happened since."""
+        return self._timer is None and (self.task is None or self.task.done())
 
     def within(self, seconds: float) -> None:
         """Begin a turn no later than this, or right after the one under way."""

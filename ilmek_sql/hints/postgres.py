@@ -20,7 +20,11 @@ from ilmek_sql.postgres.driver import PostgresDriver
 from ilmek_sql.queries.statements import Statements
 
 # All in seconds.
-_LONGEST_GAP_UNHEARD, _GAP_HEARD = 0.25, 2.0
+_GAP_HEARD = 2.0
+_LONGEST_GAP, _LONGEST_GAP_FOR_THREADS = (
+    0.25,
+    0.05,
+)  # without LISTEN; a stop should reach a run that has long been quiet
 _PROBE_GAP, _PROBE_PATIENCE = 15.0, 5.0
 _FIRST_RETRY, _LONGEST_RETRY, _RETRY_BEHIND_POOLER = 0.1, 10.0, 300.0
 # Every run watches its thread, and most are too short to be worth a connection.
@@ -69,7 +73,8 @@ class PostgresLink(PollingLink):
                 rows = await self._driver.read(self._driver.sql.get(_marks, kind), {"names": names})
                 marks |= {Topic(kind, name): (uid, mark) for name, uid, mark in rows}
         has_news = self._compare([topic for topic in topics if topic.kind != "due"], marks)
-        self._gap = FIRST_GAP if has_news or is_brief else min(self._gap * 1.2, _LONGEST_GAP_UNHEARD)
+        longest = _LONGEST_GAP_FOR_THREADS if any(topic.kind == "thread" for topic in topics) else _LONGEST_GAP
+        self._gap = FIRST_GAP if has_news or is_brief else min(self._gap * 1.2, longest)
         return _GAP_HEARD if self.is_heard else self._gap
 
     async def _keep_listening(self) -> float | None:

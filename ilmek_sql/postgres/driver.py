@@ -83,6 +83,12 @@ class PostgresDriver(Driver):
         arguments = statement.arguments(values)
         return self._pool.run(Connection.fetch, statement.sql, arguments, self.patience, may_cancel=True)
 
+    def read_each(self, statement: Statement, values: Sequence[Values]) -> Awaitable[Sequence[Rows]]:
+        def read(connection: Connection, _sql: str, reads: Sequence[Any], timeout: float) -> Awaitable[list[Rows]]:
+            return read_all(statement, connection, list(reads), timeout)
+
+        return self._pool.run(read, "", list(map(statement.arguments, values)), self.patience, may_cancel=True)
+
     async def read_shared(self, statement: Statement, values: Values) -> Rows:
         if (sharing := self._shared_reads.get(statement)) is None:
             sharing = Sharing(self._pool, partial(read_all, statement), self.patience, may_cancel=True)

@@ -44,6 +44,9 @@ class SQLiteDriver(Driver):
     def read(self, statement: Statement, values: Values) -> Awaitable[Rows]:
         return self.reader.call(lambda connection: execute(connection, statement, values).fetchall())
 
+    def read_each(self, statement: Statement, values: Sequence[Values]) -> Awaitable[Sequence[Rows]]:
+        return self.reader.call(lambda connection: [execute(connection, statement, each).fetchall() for each in values])
+
     async def write(self, statement: Statement, values: Values) -> int:
         return await self.writer.commit(lambda connection: execute(connection, statement, values).rowcount)
 

@@ -45,6 +45,18 @@ async def stored(checkpointer, *types, after=0, until="run_end", count=1, thread
         return await take(events, until, count)
 
 
+def counted_reads(checkpointer, monkeypatch):
+    """A list that gets an item for each page of events that is read."""
+    kind, reads = type(checkpointer.extension(StoredEvents)), []
+    one, many = kind.read_events, kind.read_pages
+    monkeypatch.setattr(kind, "read_events", lambda *args, **options: reads.append(1) or one(*args, **options))
+    if many is not StoredEvents.read_pages:
+        monkeypatch.setattr(
+            kind, "read_pages", lambda *args, **options: reads.extend(args[1]) or many(*args, **options)
+        )
+    return reads
+
+
 def text_of(events):
     return "".join(event.text for event in events if event.type == "token")
 

@@ -22,7 +22,7 @@ LISTENS = "query LIKE 'LISTEN%'"
 
 
 async def hear_of(store, status, thread_id="t"):
-    with local_of(store).hints.waiting(thread_topic(thread_id)) as hint:
+    async with local_of(store).hints.waiting(thread_topic(thread_id)) as hint:
         async with asyncio.timeout(60):
             while (info := await store.describe(thread_id)) is None or info.status != status:
                 await hint.wait(None)
@@ -86,7 +86,7 @@ async def test_both_sides_of_a_fork_go_on_hearing(url, store):
 
 async def test_sqlite_hints_at_threads_that_became_due(sqlite_url):
     async with SQLCheckpointer(sqlite_url) as store, SQLCheckpointer(sqlite_url) as other:
-        with local_of(store).hints.waiting(due_topic(counter.name)) as hint:
+        async with local_of(store).hints.waiting(due_topic(counter.name)) as hint:
             async with asyncio.timeout(60):
                 await hint.wait(None)  # a watch begins with one
                 await run(counter, {}, thread_id="t", checkpointer=other).submit()
@@ -175,3 +175,20 @@ async def test_many_changes_share_a_notification(postgres_url, monkeypatch, subm
             await (call.submit() if submits else call)
     assert len(payloads) <= 6
     assert all(thread_topic(str(number)).digest() in " ".join(payloads) for number in range(50))
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_work_that_comes_as_a_chore_ends_is_not_left_undone(turns):
+    """This is how a hint is sent, and how a watch starts the poll."""
+
+    async def work():
+        done.extend(wanted[len(done) :])
+
+    chore, wanted, done = chores.Chore(work), ["first"], []
+    chore.begin()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    wanted.append("second")
+    if chore.is_idle:
+        chore.within(0)
+    await until(lambda: done == wanted, 5)

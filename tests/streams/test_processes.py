@@ -9,12 +9,21 @@ from collections import defaultdict
 import pytest
 
 from ilmek import StorageError, run, wait_thread
-from ilmek.storage import StoredEvents
 from ilmek_sql import SQLCheckpointer
 from tests.conftest import unavailable
 from tests.sql.helpers import sessions
 from tests.streams.children import CHAT, FLOOD, WORDS, run_flood, work
-from tests.streams.support import all_stored, assert_ordered, outline, publishing, saying, stored, take, text_of
+from tests.streams.support import (
+    all_stored,
+    assert_ordered,
+    counted_reads,
+    outline,
+    publishing,
+    saying,
+    stored,
+    take,
+    text_of,
+)
 from tests.support.graphs import until
 from tests.support.pgbouncer import find_pgbouncer, pgbouncer
 from tests.support.processes import child
@@ -113,9 +122,7 @@ async def test_readers_see_each_event_once_through_kills_and_a_restart(restartab
 
 
 async def test_a_reader_that_never_reads_costs_nothing_and_holds_little(url, store, monkeypatch):
-    kind, reads = type(store.extension(StoredEvents)), []
-    read = kind.read_events
-    monkeypatch.setattr(kind, "read_events", lambda *args, **options: reads.append(1) or read(*args, **options))
+    reads = counted_reads(store, monkeypatch)
     async with store.subscribe("t") as events, child(run_flood, url) as process:
         tracemalloc.start()
         try:
@@ -135,9 +142,7 @@ async def test_a_reader_that_never_reads_costs_nothing_and_holds_little(url, sto
 
 async def test_a_thousand_idle_subscribers_share_a_connection_and_a_poll(url, store, monkeypatch, request):
     threads, hello = [f"t{number}" for number in range(1000)], publishing(saying("hello"))
-    kind, reads = type(store.extension(StoredEvents)), []
-    read = kind.read_events
-    monkeypatch.setattr(kind, "read_events", lambda *args, **options: reads.append(1) or read(*args, **options))
+    reads = counted_reads(store, monkeypatch)
     others = sessions(url) if url.startswith("postgres") else set()
     async with contextlib.AsyncExitStack() as stack:
         streams = [await stack.enter_async_context(store.subscribe(each)) for each in threads]

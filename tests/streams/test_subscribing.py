@@ -19,7 +19,7 @@ from ilmek import (
 )
 from ilmek.storage import StoredEvents
 from ilmek.storage.streams import retention
-from tests.streams.support import all_stored, outline, publishing, saying, stored, take, text_of
+from tests.streams.support import all_stored, counted_reads, outline, publishing, saying, stored, take, text_of
 from tests.support.clock import lapse
 from tests.support.graphs import Gate, one_node, until
 
@@ -56,9 +56,7 @@ async def test_leaving_does_not_touch_the_run(on, checkpointer):
 
 
 async def test_readers_at_one_place_share_their_reads(on, checkpointer, monkeypatch):
-    kind, reads = type(checkpointer.extension(StoredEvents)), []
-    read = kind.read_events
-    monkeypatch.setattr(kind, "read_events", lambda *args, **options: reads.append(1) or read(*args, **options))
+    reads = counted_reads(checkpointer, monkeypatch)
     readers = [asyncio.create_task(stored(checkpointer)) for _ in range(200)]
     await asyncio.sleep(0)
     readers.pop(0).cancel()

@@ -110,7 +110,7 @@ class Admission:
         delay = 0.005
         row: ThreadRow | None = draft.row
         # A release gives a hint. The polls are for a renewal or a lapse, and for a release before the watch began.
-        with local_of(store).hints.waiting(thread_topic(draft.row.thread_id)) as hint:
+        async with local_of(store).hints.waiting(thread_topic(draft.row.thread_id)) as hint:
             while row is not None:
                 left = self._wait_until - time.monotonic()
                 renewed = (row.lease, row.due_at) != (draft.row.lease, draft.row.due_at)

@@ -78,7 +78,7 @@ class _Waiter:
 
     async def wait(self, *, winds_down: bool) -> Result[Any]:
         store, hints = self.store, local_of(self.store).hints
-        with hints.waiting(thread_topic(self.thread.thread_id)) as hint:
+        async with hints.waiting(thread_topic(self.thread.thread_id)) as hint:
             while True:
                 now, row, *_ = await retrying(store, store.read_thread, self.thread.thread_id)
                 if row is None or row.uid != self.thread.uid:

@@ -15,6 +15,14 @@ class EventRow(NamedTuple):
     events: str
 
 
+class EventBatch(NamedTuple):
+    """What a run writes under its lease."""
+
+    uid: int
+    lease: str
+    rows: Sequence[EventRow]
+
+
 class EventPage(NamedTuple):
     """Some of a thread's events, with what its row said at the same instant."""
 
@@ -36,6 +44,14 @@ class StoredEvents(Extension):
     @abstractmethod
     async def read_events(self, thread_id: str, *, after: int, limit: int) -> EventPage | None:
         """The first rows above both `after` and the floor, by cursor; `None` if there is no such thread."""
+
+    async def read_pages(self, wanted: Sequence[tuple[str, int]], *, limit: int) -> Sequence[EventPage | None]:
+        """As `read_events`, for each thread id and cursor. Override it if that can take one round trip."""
+        return [await self.read_events(thread_id, after=after, limit=limit) for thread_id, after in wanted]
+
+    async def write_batches(self, batches: Sequence[EventBatch]) -> Sequence[bool]:
+        """Store many threads' rows at once, each only if its lease is held, and say which. Any may be left out."""
+        return [False] * len(batches)
 
     @abstractmethod
     async def read_ends(self, *, age: int, uid: int | None, limit: int) -> Sequence[tuple[int, int]]:

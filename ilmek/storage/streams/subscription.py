@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ilmek.errors import ArgumentError, LimitError, ThreadStateError
@@ -30,15 +31,15 @@ async def subscribe(
 ) -> AsyncGenerator[AsyncIterator[Event], None]:
     if not isinstance(after, int) or isinstance(after, bool) or not 0 <= after < 2**63:
         raise ArgumentError(f"after= takes the cursor of an event, a Result or a Thread, or 0; not {after!r}")
-    local = store._local
-    with local.hints.waiting(events_topic(thread_id)) as hint, traffic_of(local) as traffic:
-        subscription = Subscription(store, thread_id, checked_types(types), after, hint, traffic)
-        try:
-            await subscription.begin()
-            yield subscription
-        finally:
-            subscription.close()
-    await local.hints.settle()
+    local, storage = store._local, required(store, StoredEvents, "subscribe")
+    async with local.hints.waiting(events_topic(thread_id)) as hint:
+        with traffic_of(local, storage) as traffic:
+            subscription = Subscription(store, thread_id, checked_types(types), after, hint, traffic)
+            try:
+                await subscription.begin()
+                yield subscription
+            finally:
+                subscription.close()
 
 
 class Subscription(AsyncIterator[Event]):
@@ -115,7 +116,8 @@ class Subscription(AsyncIterator[Event]):
             delay = min(delay * 2, _LONGEST_RETRY)
 
     async def _read(self) -> EventPage | None:
-        return await self._traffic.read(self._storage, self._thread_id, self._position)
+        alone = partial(self._storage.read_events, self._thread_id, after=self._position, limit=ROWS_IN_A_PAGE)
+        return await self._traffic.reads.make((self._thread_id, self._position), alone)
 
     def _take(self, page: EventPage | None) -> None:
         if self._uid is not None and (page is None or page.uid != self._uid):

@@ -1,57 +1,95 @@
-"""Keeps the streams of one event loop to a few connections, so that the pool has some left for steps."""
+"""Keeps the streams of one event loop to a few connections, so that the pool has some left for steps.
+
+A read or a write goes alone while there is a slot for it. Those that would have to wait go together.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import contextvars
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from ilmek.storage.streams.port import EventPage, StoredEvents
+from ilmek.storage.streams.port import EventBatch, EventPage, StoredEvents
 
 if TYPE_CHECKING:
     from ilmek.storage.local import Local
 
+Call = TypeVar("Call")
+Outcome = TypeVar("Outcome")
+
 ROWS_IN_A_PAGE = 50
-_READS_AT_ONCE, _WRITES_AT_ONCE = 2, 2
+_SLOTS = 2  # for reads, and as many for writes
+_MOST_TOGETHER = 250
 
 
-@dataclass(slots=True)
-class _Read:
-    task: asyncio.Task[EventPage | None]
-    readers: int = 0
+class Gate(Generic[Call, Outcome]):
+    """`together` gives outcomes by place in its list. A call that it leaves out, or fails, then goes alone."""
+
+    def __init__(self, together: Callable[[Sequence[Call]], Awaitable[Mapping[int, Outcome]]]) -> None:
+        self._together = together
+        self._slots = asyncio.Semaphore(_SLOTS)
+        self._waiting: list[tuple[Call, asyncio.Future[list[Outcome]]]] = []
+        self._senders: set[asyncio.Task[None]] = set()
+
+    async def make(self, call: Call | None, alone: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Without a `call`, it goes alone in any case."""
+        if call is not None and self._slots.locked():
+            self._waiting.append((call, future := asyncio.get_running_loop().create_future()))
+            if len(self._waiting) == 1:
+                self._start_sender()
+            if outcomes := await future:
+                return outcomes[0]
+        async with self._slots:
+            return await alone()
+
+    def close(self) -> None:
+        for sender in self._senders:
+            sender.cancel()
+
+    def _start_sender(self) -> None:
+        # An empty context, since the first caller's would keep its run in memory.
+        self._senders.add(sender := asyncio.create_task(self._send(), context=contextvars.Context()))
+        sender.add_done_callback(self._senders.discard)
+
+    async def _send(self) -> None:
+        async with self._slots:
+            taken = [(call, future) for call, future in self._waiting[:_MOST_TOGETHER] if not future.done()]
+            del self._waiting[:_MOST_TOGETHER]
+            if self._waiting:
+                self._start_sender()
+            outcomes: Mapping[int, Outcome] = {}
+            try:
+                with contextlib.suppress(Exception):  # alone, only the call at fault fails
+                    outcomes = await self._together([call for call, _ in taken]) if taken else {}
+            finally:
+                for place, (_, future) in enumerate(taken):
+                    if not future.done():
+                        future.set_result([outcomes[place]] if place in outcomes else [])
 
 
-@dataclass(slots=True)
 class Traffic:
-    users: int = 0
-    writes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_WRITES_AT_ONCE))
-    _reads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_READS_AT_ONCE))
-    _unsent: dict[tuple[str, int], _Read] = field(default_factory=dict)
+    def __init__(self, storage: StoredEvents) -> None:
+        self.users = 0
+        self.reads = Gate[tuple[str, int], EventPage | None](partial(_read_together, storage))
+        self.writes = Gate[EventBatch, bool](partial(_write_together, storage))
 
-    async def read(self, storage: StoredEvents, thread_id: str, after: int) -> EventPage | None:
-        """Those who want the same page share a read, but never one that began before they asked."""
-        key = thread_id, after
-        if (read := self._unsent.get(key)) is None:
-            read = self._unsent[key] = _Read(asyncio.create_task(self._send(storage, thread_id, after)))
-        read.readers += 1
-        try:
-            return await asyncio.shield(read.task)
-        finally:
-            read.readers -= 1
-            if not read.readers and read.task.cancel() and self._unsent.get(key) is read:
-                del self._unsent[key]
 
-    async def _send(self, storage: StoredEvents, thread_id: str, after: int) -> EventPage | None:
-        async with self._reads:
-            del self._unsent[thread_id, after]
-            return await storage.read_events(thread_id, after=after, limit=ROWS_IN_A_PAGE)
+async def _read_together(storage: StoredEvents, wanted: Sequence[tuple[str, int]]) -> dict[int, EventPage | None]:
+    distinct = list(dict.fromkeys(wanted))
+    pages = dict(zip(distinct, await storage.read_pages(distinct, limit=ROWS_IN_A_PAGE), strict=True))
+    return {place: pages[each] for place, each in enumerate(wanted)}
+
+
+async def _write_together(storage: StoredEvents, batches: Sequence[EventBatch]) -> dict[int, bool]:
+    return {place: True for place, is_stored in enumerate(await storage.write_batches(batches)) if is_stored}
 
 
 @contextlib.contextmanager
-def traffic_of(local: "Local") -> Iterator[Traffic]:
+def traffic_of(local: "Local", storage: StoredEvents) -> Iterator[Traffic]:
     """It is kept only while in use, so that it keeps no event loop alive."""
     loop = asyncio.get_running_loop()
-    traffic = local.traffic[loop] = local.traffic.get(loop) or Traffic()
+    traffic = local.traffic[loop] = local.traffic.get(loop) or Traffic(storage)
     traffic.users += 1
     try:
         yield traffic
@@ -59,3 +97,5 @@ def traffic_of(local: "Local") -> Iterator[Traffic]:
         traffic.users -= 1
         if not traffic.users:
             del local.traffic[loop]
+            traffic.reads.close()
+            traffic.writes.close()

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ilmek.aio import outlast
@@ -16,7 +17,7 @@ from ilmek.storage.hints import events_topic
 from ilmek.storage.rows import ThreadRow
 from ilmek.storage.streams.batches import dump_event, row_of
 from ilmek.storage.streams.cursors import SPAN, mark_of
-from ilmek.storage.streams.port import EventRow, StoredEvents
+from ilmek.storage.streams.port import EventBatch, EventRow, StoredEvents
 from ilmek.storage.streams.traffic import traffic_of
 
 # In seconds. A run that ends before its first batch stores all with its release.
@@ -133,24 +134,26 @@ class Publisher:
             self._write_later(0)
 
     async def _write(self) -> None:
-        local = local_of(self._store)
-        with traffic_of(local) as traffic:
-            async with traffic.writes:
-                self._end_row()
-                if not (rows := _first_write(self._rows)):
-                    return
-                self._next_write = self._loop.time() + (_SPACING if len(rows) == len(self._rows) else 0)
-                self._is_sending = True
-                try:
-                    adding = self._storage.adding(self._uid, rows)
-                    is_held = await append(self._store, self._uid, self._run_id, (), None, [adding])
-                finally:
-                    self._is_sending = False
+        self._end_row()
+        if not (rows := _first_write(self._rows)):
+            return
+        self._next_write = self._loop.time() + (_SPACING if len(rows) == len(self._rows) else 0)
+        local, is_small = local_of(self._store), sum(len(row.events) for row in rows) <= _ROW_SIZE
+        batch = EventBatch(self._uid, self._run_id, rows) if is_small else None
+        with traffic_of(local, self._storage) as traffic:
+            is_held = await traffic.writes.make(batch, partial(self._append, rows))
         if is_held:
             self._rows = [row for row in self._rows if row.cursor > rows[-1].cursor]
             local.hints.send(events_topic(self._thread_id))
         else:  # released, with these rows; or lost, which the run finds out for itself
             self._is_over = True
+
+    async def _append(self, rows: Sequence[EventRow]) -> bool:
+        self._is_sending = True
+        try:
+            return await append(self._store, self._uid, self._run_id, (), None, [self._storage.adding(self._uid, rows)])
+        finally:
+            self._is_sending = False
 
 
 def _first_write(rows: Sequence[EventRow]) -> list[EventRow]:
