@@ -1,6 +1,7 @@
 """All that depends on private parts of asyncpg. pyproject.toml bounds its version, and test_internals.py pins these."""
 
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any
 
 
@@ -23,6 +24,15 @@ def close_without_loop(connection: Any) -> None:
     # asyncio hands out a wrapper that cannot close. uvloop has no `_sock`, and closes its sockets with the loop.
     if (plain := getattr(socket, "_sock", None)) is not None:
         plain.close()
+
+
+def forget_connect(cancellation: BaseException) -> None:
+    """Cancelled just as its socket opens, asyncpg leaves a future to fail unseen, which asyncio logs as an error."""
+    for frame, _ in walk_tb(cancellation.__traceback__):
+        if frame.f_code.co_name == "_create_connection_transport" and hasattr(
+            frame.f_locals.get("protocol"), "on_data"
+        ):
+            frame.f_locals["protocol"].on_data.cancel()
 
 
 def _socket_of(connection: Any) -> Any:

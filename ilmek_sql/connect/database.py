@@ -16,7 +16,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from ilmek.aio import outlast
 from ilmek.errors import ArgumentError, StorageError
-from ilmek_sql.connect import forks
+from ilmek_sql.connect import asyncpg_internals, forks
 from ilmek_sql.connect.hosts import Hosts
 from ilmek_sql.connect.urls import Address, in_memory_error, parse_url, parse_url_object, sqlite_path
 
@@ -149,6 +149,9 @@ class Database:
             return pool.connect()
         except error_type as error:  # wrapped as an engine would, which a bare pool does not
             raise DBAPIError.instance(None, None, error, error_type) from error
+        except asyncio.CancelledError as cancellation:
+            asyncpg_internals.forget_connect(cancellation)
+            raise
 
 
 def _connect_to_one_of(hosts: Hosts, dialect: Dialect, record: object, args: Any, arguments: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-_GRACE = 0.25  # seconds; asyncpg logs an error if it is cancelled while it connects
+_GRACE = 1.0  # seconds; a statement that is cancelled costs its connection
 
 
 class Chore:
@@ -20,8 +20,8 @@ class Chore:
 
     @property
     def is_idle(self) -> bool:
-        """A turn that has ended counts for nothing: it chose its next without knowing what has happened since."""
-        return self._timer is None and (self.task is None or self.task.done())
+        """A turn that has ended or is being cancelled does not count, since it will see nothing that happens now."""
+        return self._timer is None and (self.task is None or self.task.done() or self.task.cancelling() > 0)
 
     def within(self, seconds: float) -> None:
         """Begin a turn no later than this, or right after the one under way."""
@@ -50,9 +50,12 @@ class Chore:
         try:
             await self.finish()
         finally:
-            if (task := self.task) is not None:
-                task.cancel()
-        if task is not None:
+            await self.cut_short()
+
+    async def cut_short(self) -> None:
+        """Cancel the turn under way. On a loop that then stops, it would keep a half-open socket."""
+        if (task := self.task) is not None:
+            task.cancel()
             await asyncio.wait([task])
 
     def cancel_timer(self) -> None:

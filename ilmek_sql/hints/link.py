@@ -42,6 +42,7 @@ class PollingLink(HintLink):
         await self._polls.finish()
         if not self.watchers.callbacks:
             self._polls.cancel_timer()
+            await self._polls.cut_short()
 
     async def close(self) -> None:
         """Watchers that are left then read, which opens the database again."""

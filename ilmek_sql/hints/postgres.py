@@ -21,10 +21,7 @@ from ilmek_sql.queries.statements import Statements
 
 # All in seconds.
 _GAP_HEARD = 2.0
-_LONGEST_GAP, _LONGEST_GAP_FOR_THREADS = (
-    0.25,
-    0.05,
-)  # without LISTEN; a stop should reach a run that has long been quiet
+_LONGEST_GAP, _LONGEST_GAP_FOR_THREADS = 0.25, 0.05  # without LISTEN; a stop must soon reach even a quiet run
 _PROBE_GAP, _PROBE_PATIENCE = 15.0, 5.0
 _FIRST_RETRY, _LONGEST_RETRY, _RETRY_BEHIND_POOLER = 0.1, 10.0, 300.0
 # Every run watches its thread, and most are too short to be worth a connection.
@@ -51,6 +48,8 @@ class PostgresLink(PollingLink):
 
     async def settle(self) -> None:
         await self._probes.finish()
+        if not self.watchers.callbacks:
+            await self._probes.cut_short()
         await super().settle()
 
     async def close(self) -> None:
@@ -87,6 +86,9 @@ class PostgresLink(PollingLink):
             if self._raw is None and not await self._open():
                 return _RETRY_BEHIND_POOLER
             await self._probe()
+        except asyncio.CancelledError:
+            self._hang_up()
+            raise
         except (StorageError, *DRIVER_ERRORS) as error:
             if self._retry == _FIRST_RETRY:
                 log(logging.INFO, "polling for changes, since LISTEN failed with %s", type(error).__name__)

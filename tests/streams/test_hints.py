@@ -85,12 +85,15 @@ async def test_both_sides_of_a_fork_go_on_hearing(url, store):
 
 
 async def test_sqlite_hints_at_threads_that_became_due(sqlite_url):
-    async with SQLCheckpointer(sqlite_url) as store, SQLCheckpointer(sqlite_url) as other:
-        async with local_of(store).hints.waiting(due_topic(counter.name)) as hint:
-            async with asyncio.timeout(60):
-                await hint.wait(None)  # a watch begins with one
-                await run(counter, {}, thread_id="t", checkpointer=other).submit()
-                await hint.wait(None)
+    async with (
+        SQLCheckpointer(sqlite_url) as store,
+        SQLCheckpointer(sqlite_url) as other,
+        local_of(store).hints.waiting(due_topic(counter.name)) as hint,
+        asyncio.timeout(60),
+    ):
+        await hint.wait(None)  # a watch begins with one
+        await run(counter, {}, thread_id="t", checkpointer=other).submit()
+        await hint.wait(None)
 
 
 async def test_a_checkpointer_that_has_listened_is_freed_when_dropped(url):
@@ -112,9 +115,10 @@ async def test_a_checkpointer_that_has_listened_is_freed_when_dropped(url):
         gc.enable()
 
 
-@pytest.mark.parametrize("seconds", [0, 0.05, 0.2])
-def test_a_call_leaves_no_task_on_a_loop_that_then_stops(url, seconds, monkeypatch):
-    monkeypatch.setattr(chores, "_GRACE", 60)
+@pytest.mark.parametrize(("seconds", "grace"), [(0, 60), (0.05, 60), (0.05, 0), (0.07, 0), (0.2, 60)])
+def test_a_call_leaves_no_task_on_a_loop_that_then_stops(url, seconds, grace, monkeypatch):
+    monkeypatch.setattr(chores, "_GRACE", grace)
+    monkeypatch.setattr(notifier, "_LONGEST_FLUSH", 60)
     monkeypatch.setattr(notifier, "_MOST_FLUSHES", 1000)
 
     async def nap(state):
@@ -125,6 +129,22 @@ def test_a_call_leaves_no_task_on_a_loop_that_then_stops(url, seconds, monkeypat
         for g in (one_node(nap), publishing(nap)):
             runner.run(run(g, checkpointer=store))
             assert [task for task in asyncio.all_tasks(runner.get_loop()) if "hints" in repr(task)] == []
+
+
+async def test_a_connect_that_is_cancelled_at_any_point_logs_nothing(postgres_url, caplog):
+    async with SQLCheckpointer(postgres_url) as store:
+        driver = await store._client.driver()
+        for turns in range(40):
+            connecting = asyncio.create_task(driver.connect_apart())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            if not connecting.cancel():
+                connecting.result().raw.terminate()
+            await asyncio.wait([connecting])
+        del connecting
+        await asyncio.sleep(0.01)
+        gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 async def test_a_submit_notifies_before_it_returns(postgres_url):

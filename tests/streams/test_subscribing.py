@@ -55,6 +55,7 @@ async def test_leaving_does_not_touch_the_run(on, checkpointer):
     assert not checkpointer._local.traffic
 
 
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
 async def test_readers_at_one_place_share_their_reads(on, checkpointer, monkeypatch):
     reads = counted_reads(checkpointer, monkeypatch)
     readers = [asyncio.create_task(stored(checkpointer)) for _ in range(200)]
