@@ -5,6 +5,8 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from ilmek_sql.hints.asyncio_internals import let_go_quietly
+
 _GRACE = 1.0  # seconds; a statement that is cancelled costs its connection
 
 
@@ -36,7 +38,7 @@ class Chore:
             self.cancel_timer()
             self._is_owed = False
             self.task = self._loop.create_task(self._work(), context=contextvars.Context())
-            self.task._log_destroy_pending = False  # type: ignore[attr-defined]
+            let_go_quietly(self.task)
             self.task.add_done_callback(self._on_done)
 
     async def finish(self) -> None:
