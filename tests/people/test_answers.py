@@ -1,7 +1,10 @@
 """Who may answer, who did, and what stays of it."""
 
+from dataclasses import dataclass
+
 import pytest
 from pydantic import BaseModel, field_validator
+from typing_extensions import TypeAliasType
 
 from ilmek import (
     Actor,
@@ -306,3 +309,19 @@ async def test_a_backend_with_only_the_port_refuses_by_name():
     for call in (store.find_pause("ab"), store.prune(keep_answers=True)):
         with pytest.raises(StorageError, match=r"ilmek\.storage\.PauseRecords"):
             await call
+
+
+class Ballot(BaseModel):
+    votes: list[Signed[bool]]
+
+
+@dataclass(frozen=True)
+class Countersigned(Signed[bool]):
+    note: str = ""
+
+
+@pytest.mark.parametrize("backend", ["memory"])
+@pytest.mark.parametrize("answer_type", [Ballot, Signed[Ballot], Countersigned, TypeAliasType("Vote", Signed[bool])])
+async def test_an_answer_can_never_say_who_gave_it(on, answer_type):
+    with pytest.raises(ArgumentError, match="Signed must be the whole answer_type"):
+        await run(one_node(asking(answer_type=answer_type)), **on)

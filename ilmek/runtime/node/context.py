@@ -21,7 +21,7 @@ from ilmek.runtime.node.operations.sagas import Saga
 from ilmek.runtime.node.operations.steps import Step, uuid_of
 from ilmek.runtime.node.operations.stoppable_steps import StoppableStep
 from ilmek.runtime.node.operations.waits import Asking, Pause, Question, Sleep, checked_people
-from ilmek.runtime.node.signed import unsigned
+from ilmek.runtime.node.signed import refuse_inner_signed, unsigned
 from ilmek.runtime.node.working import working
 from ilmek.state import codec_for, shown_json
 from ilmek.storage.details import details_of
@@ -210,7 +210,8 @@ class Context(Generic[Deps]):
         where = f'the answer_type of a pause in node "{self.node}"'
         answer_type, signed = unsigned(answer_type)
         codec = None if answer_type is None or answer_type is Any else codec_for(answer_type, where)
-        schema = codec.json_schema(where) if codec else None
+        if schema := codec.json_schema(where) if codec else None:
+            refuse_inner_signed(schema)
         delay = None if timeout is None else checked_delay(timeout, "timeout")
         shown = from_json(shown_json(payload, f'the payload of a pause in node "{self.node}"'))
         if not isinstance(eager, bool):

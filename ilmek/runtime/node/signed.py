@@ -10,6 +10,8 @@ from ilmek.errors import ArgumentError
 
 T = TypeVar("T", default=Any)
 
+_MARK = "x-signed"
+
 
 @dataclass(frozen=True)
 class Signed(Generic[T]):
@@ -23,21 +25,25 @@ class Signed(Generic[T]):
         """That of `value`, or `if await ctx.interrupt(answer_type=Signed[bool])` would take a no for a yes."""
         return bool(self.value)
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
+        """Marked, so that it is found at any depth of an `answer_type`."""
+        made = handler(schema)
+        handler.resolve_ref_schema(made)[_MARK] = True
+        return made
+
 
 def unsigned(answer_type: object) -> tuple[object, bool]:
     """The type that a person answers with, and whether `Signed` was around it."""
     if answer_type is Signed:
         return None, True
-    is_signed = get_origin(answer_type) is Signed
-    inner = get_args(answer_type)[0] if is_signed else answer_type
-    if _holds_signed(inner):
+    return (get_args(answer_type)[0], True) if get_origin(answer_type) is Signed else (answer_type, False)
+
+
+def refuse_inner_signed(schema: dict[str, Any]) -> None:
+    """`schema` is of what a person answers with. A class is at its top or among its definitions."""
+    if any(_MARK in each for each in (schema, *schema.get("$defs", {}).values())):
         raise ArgumentError(
-            "Signed must be the whole answer_type, or the answer itself could say who gave it; "
-            "put the rest inside, as in Signed[bool | None]"
+            "Signed must be the whole answer_type, and not in a field, a union or a type alias, or the answer itself "
+            "could say who gave it; put the rest inside, as in Signed[bool | None]"
         )
-    return inner, is_signed
-
-
-def _holds_signed(hint: object) -> bool:
-    kind = get_origin(hint) or hint
-    return (isinstance(kind, type) and issubclass(kind, Signed)) or any(map(_holds_signed, get_args(hint)))
