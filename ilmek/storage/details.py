@@ -16,9 +16,11 @@ class ThreadDetails(TypedDict, total=False):
     started_by: str
     assigns: bool  # one of its pauses has had assignees, and so tags that must go when it closes
     stream: dict[str, Any]  # where the stored events of the work under way stand: a `Mark`
+    publishes: bool  # so that `cancel`, which has no graph, tells the readers of a thread that was at rest
     parent: list[Any]  # of a child: see `Parent`
     inputs: int  # how many inputs have had to wait, which is the number of the latest
     waiting: int  # how many of the latest still do
+    put_off: list[list[int]]  # the number and the time of each that was submitted with a delay
     turn: int  # the number of the one whose work is under way
     stop: bool  # the unfinished work is to wind down
     begun: int  # the scope of a superstep whose tasks may have begun, although the status no longer says so

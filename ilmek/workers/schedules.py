@@ -26,6 +26,7 @@ from ilmek.runtime.thread.head import Head, entry_tasks
 from ilmek.state import rereadable
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import next_revision, required, retrying
+from ilmek.storage.details import with_details
 from ilmek.storage.hints import due_topic
 from ilmek.storage.listings import to_datetime, to_microseconds
 from ilmek.storage.queue.lanes import digest, in_lane
@@ -88,7 +89,7 @@ class Schedule:
         draft = Draft.create(None, self._thread_id(tick), now, head)
         draft.begin_superstep(head.values, None, entry_tasks(head, head.values))
         status, due_at = standing(Facts(Work.HANDED_OFF, now))
-        row = next_revision(draft.row, status=status, due_at=due_at)
+        row = next_revision(with_details(draft.row, publishes=self.graph.publish), status=status, due_at=due_at)
         return in_lane(row, self.graph._limited_by), draft.checkpoints[0]
 
     def _thread_id(self, tick: int) -> str:

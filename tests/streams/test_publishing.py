@@ -22,7 +22,7 @@ from ilmek.runtime.thread.publishing import publisher
 from ilmek.storage import StoredEvents
 from ilmek.storage.streams import cursors
 from ilmek_sql import transaction
-from tests.streams.support import assert_ordered, outline, publishing, saying, stored, take, text_of
+from tests.streams.support import all_stored, assert_ordered, outline, publishing, saying, stored, take, text_of
 from tests.support.clock import lapse
 from tests.support.graphs import Gate, Log, one_node
 from tests.support.released_backend import ReleasedBackend, Tables
@@ -316,3 +316,18 @@ async def test_results_and_events_pickle_under_their_released_names(on, checkpoi
 def test_publish_is_a_bool():
     with pytest.raises(GraphError, match="True or False"):
         graph("g", Log, publish="yes").node("a", saying("")).edge(START, "a")
+
+
+@pytest.mark.parametrize("rest", ["paused", "asleep", "stopped"])
+async def test_readers_are_told_when_a_thread_at_rest_is_cancelled(on, checkpointer, rest):
+    async def wait(state, ctx):
+        await (ctx.sleep("later", 100) if rest == "asleep" else ctx.interrupt("Pay?"))
+
+    waiting = await run(publishing(wait), **on)
+    if rest == "stopped":
+        await checkpointer.stop("t")
+    for _ in range(2):
+        await checkpointer.cancel("t")
+    events = await all_stored(checkpointer)
+    assert_ordered(events)
+    assert outline(event for event in events if event.cursor > waiting.cursor) == ["run_start", "cancelled"]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ilmek.storage.commits import commit
+from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.streams.batches import dump_event, row_of
-from ilmek.storage.streams.cursors import SPAN, UNDER_WAY, mark_of, with_mark
+from ilmek.storage.streams.cursors import SPAN, UNDER_WAY, mark_of, new_mark, with_mark
 from ilmek.storage.streams.port import StoredEvents
 
 if TYPE_CHECKING:
@@ -40,6 +41,9 @@ async def commit_cutting_off(
     by_run: bool = False,
 ) -> bool:
     """As `commit`, for a transition that takes a lease away or drops the thread's work."""
-    row, events = end_for_others(store, transition.thread, now)
+    row = transition.thread
+    if row.status == "cancelled" and "publishes" in details_of(row):
+        row = with_mark(with_details(row, publishes=False), mark_of(row) or new_mark(row.revision, 0))
+    row, events = end_for_others(store, row, now)
     ending = transition._replace(thread=row)
     return await commit(store, ending, [*attachments, *events], by_run=by_run, has_events=bool(events))

@@ -35,7 +35,8 @@ class Gate(Generic[Call, Outcome]):
     async def make(self, call: Call | None, alone: Callable[[], Awaitable[Outcome]]) -> Outcome:
         """Without a `call`, it goes alone in any case."""
         if call is not None and self._slots.locked():
-            self._waiting.append((call, future := asyncio.get_running_loop().create_future()))
+            future: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
+            self._waiting.append((call, future))
             if len(self._waiting) == 1:
                 self._start_sender()
             if outcomes := await future:

@@ -5,9 +5,11 @@ from typing import Any
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.views import finished_as, head_id
 from ilmek.storage.commits import required
+from ilmek.storage.details import with_details
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.listings import pending_of
 from ilmek.storage.rows import ThreadRow
+from ilmek.storage.status import FINISHED
 from ilmek.storage.streams.cursors import UNDER_WAY, mark_of, new_mark, standing_mark, with_mark
 from ilmek.storage.streams.endings import end_for_others
 from ilmek.storage.streams.port import StoredEvents
@@ -16,6 +18,7 @@ from ilmek.storage.streams.port import StoredEvents
 async def with_events(draft: Draft, row: ThreadRow, *, by_run: bool) -> tuple[ThreadRow, list[Attachment]]:
     """`row` is the draft's next revision. The attachments are for this one try at committing it."""
     store, publisher, now = draft.store, draft.publisher, row.updated_at
+    row = with_details(row, publishes=draft.head.graph.publish and row.status not in FINISHED)
     if store is None or (publisher is not None and row.lease is not None):
         return row, []
     if publisher is not None:
