@@ -27,34 +27,34 @@ class Client:
     def __init__(self, database: Database, lease: float, *, migrate: bool) -> None:
         self.database = database
         self.sql = statements_for(database.dialect, database.schema)
-        self._lease = lease
+        self.lease = lease
         self._migrate = migrate
         self._has_opened = False
-        self._drivers = DriverPerLoop()
+        self.drivers = DriverPerLoop()
         self.watchers: WatchersByLoop = {}
 
     async def driver(self) -> Driver:
         try:
-            return self._drivers.current() or await self._drivers.open(self._connect)
+            return self.drivers.current() or await self.drivers.open(self._connect)
         except DRIVER_ERRORS as error:
             raise storage_error(error, self.database, first_use=not self._has_opened) from None
 
     async def close(self) -> None:
-        await self._drivers.close()
+        await self.drivers.close()
 
     def hint_link(self) -> HintLink | None:
-        driver = self._drivers.current()
+        driver = self.drivers.current()
         return driver.hints if driver else None
 
     async def read(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
-        driver = self._drivers.current() or await self.driver()
+        driver = self.drivers.current() or await self.driver()
         try:
             return await driver.read(self.sql.get(build, *shape), values)
         except DRIVER_ERRORS as error:
             raise storage_error(error, self.database) from None
 
     async def read_shared(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
-        driver = self._drivers.current() or await self.driver()
+        driver = self.drivers.current() or await self.driver()
         try:
             return await driver.read_shared(self.sql.get(build, *shape), values)
         except DRIVER_ERRORS as error:
@@ -82,7 +82,7 @@ class Client:
             raise storage_error(error, self.database) from None
 
     async def transition(self, transition: Transition, lease_seconds: float, changes: Changes | None = None) -> bool:
-        driver = self._drivers.current() or await self.driver()
+        driver = self.drivers.current() or await self.driver()
         try:
             return await driver.transition(transition, round(lease_seconds * 1e6), changes)
         except DRIVER_ERRORS as error:
@@ -96,7 +96,7 @@ class Client:
         checkpoint: CheckpointRow | None,
         changes: Changes | None = None,
     ) -> bool:
-        driver = self._drivers.current() or await self.driver()
+        driver = self.drivers.current() or await self.driver()
         try:
             return await driver.append(uid, lease, entries, (checkpoint,) if checkpoint else (), changes)
         except DRIVER_ERRORS as error:
@@ -121,10 +121,10 @@ class Client:
             await ensure_schema(self.database, migrate=self._migrate)
         driver: Driver
         if self.database.dialect == "sqlite":
-            driver = SQLiteDriver(self.database, self.sql, self._lease)
+            driver = SQLiteDriver(self.database, self.sql, self.lease)
             driver.hints = SQLiteLink(driver)
         else:
-            driver = PostgresDriver(self.database, self.sql, self._lease)
+            driver = PostgresDriver(self.database, self.sql, self.lease)
             driver.hints = PostgresLink(driver)
         try:
             await driver.open()

@@ -62,7 +62,7 @@ async def submit(
 
 
 async def _check(store: SQLCheckpointer, connection: AsyncConnection) -> None:
-    raw, database = await connection.get_raw_connection(), store._database
+    raw, database = await connection.get_raw_connection(), store._client.database
     is_writing = database.dialect == "sqlite" and getattr(raw.driver_connection, "in_transaction", False)
     assert raw.dbapi_connection is not None
     if not is_writing and connection.dialect.detect_autocommit_setting(raw.dbapi_connection):
@@ -82,9 +82,9 @@ async def _check(store: SQLCheckpointer, connection: AsyncConnection) -> None:
 
 
 async def _is_same_database(store: SQLCheckpointer, connection: AsyncConnection) -> bool:
-    if store._database.dialect == "sqlite":
+    if store._client.database.dialect == "sqlite":
         path: str = (await connection.exec_driver_sql("PRAGMA database_list")).all()[0].file
-        return os.path.realpath(path) == os.path.realpath(store._database.label)
+        return os.path.realpath(path) == os.path.realpath(store._client.database.label)
     [ours] = await retrying(store, store._client.read, {}, _identity)
     return tuple(ours) == tuple((await connection.execute(_identity(store._client.sql))).one())
 

@@ -59,14 +59,14 @@ class _Borrowed:
 
 class _SQLite(SQLiteDriver):
     def __init__(self, client: Client, connection: AsyncConnection) -> None:
-        super().__init__(client.database, client.sql, client._lease)
+        super().__init__(client.database, client.sql, client.lease)
         borrowed: Any = _Borrowed(connection)
         self.reader = self.writer = borrowed
 
 
 class _Postgres(PostgresDriver):
     def __init__(self, client: Client, connection: AsyncConnection) -> None:
-        super().__init__(client.database, client.sql, client._lease)
+        super().__init__(client.database, client.sql, client.lease)
         self._borrowed = _Borrowed(connection)
 
     def read(self, statement: Statement, values: Values) -> Coroutine[Any, Any, Rows]:
@@ -96,6 +96,6 @@ class _Drivers:
 def borrowing(client: Client, connection: AsyncConnection) -> Client:
     """A client that is the same but for its connection."""
     kind = _SQLite if client.database.dialect == "sqlite" else _Postgres
-    borrower: Any = copy.copy(client)
-    borrower._drivers = _Drivers(kind(client, connection), client._drivers)
-    return cast(Client, borrower)
+    borrower = copy.copy(client)
+    borrower.drivers = cast(DriverPerLoop, _Drivers(kind(client, connection), client.drivers))
+    return borrower
