@@ -173,6 +173,10 @@ class Call:
 
     async def _commit(self, draft: Draft, verdict: Verdict) -> bool:
         request_id = self._admission.request_id
+        if self._submit and self._admission.input_waits:
+            self._submit.stage_for_input(draft)
+            if verdict is Verdict.RUN:  # `discard` has dropped the work before the inputs
+                return await commit_draft(draft, Work.HANDED_OFF, request_id=request_id)
         if verdict is Verdict.STORE and isinstance(self._request, Enqueue) and draft.store is not None:
             if is_stored := await commit_draft(draft, self._request.work, request_id=request_id):
                 tell_holder(local_of(draft.store), draft.row)

@@ -48,6 +48,8 @@ async def complete(
         _announce(emitter, result)
     elif type(request) is Recover and request.max_crashes is None and emitter is None:  # a stream shows one run
         while draft is not None and draft.status == "queued" and is_between_turns(draft):
+            if (inputs.next_input_at(draft.row) or 0) > draft.now():
+                break
             call = Call(graph, NextInput(), _for_later(options, draft.row))
             result, draft = await call.run(), call.draft
     return result

@@ -8,6 +8,7 @@ from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import required
 from ilmek.storage.details import with_details
+from ilmek.storage.mail.inputs import putting_off
 from ilmek.storage.queue.claims import Claims
 from ilmek.storage.queue.lanes import HIGHEST_PRIORITY, priority_of
 
@@ -20,6 +21,13 @@ class Turn(NamedTuple):
         """Give the thread its priority, which it keeps until it finishes or is submitted again."""
         if self.priority != priority_of(draft.row):
             draft.row = with_details(draft.row, priority=self.priority)
+
+    def stage_for_input(self, draft: Draft) -> None:
+        """For an input that has to wait. It lowers no priority that the work before it has."""
+        if self.priority > 0:
+            draft.row = with_details(draft.row, priority=max(self.priority, priority_of(draft.row)))
+        if self.delay is not None:
+            draft.row = putting_off(draft.row, draft.now() + self.delay)
 
     def due_at(self, draft: Draft) -> int | None:
         """A thread that is queued already keeps its place, unless it was put off."""

@@ -15,7 +15,7 @@ from ilmek.storage.extensions import Attachment
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
-from ilmek.storage.mail.inputs import ending_turn
+from ilmek.storage.mail.inputs import ending_turn, next_input_at
 from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
 from ilmek.storage.queue.lanes import in_lane, priority_of, written_lane
 from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
@@ -33,6 +33,8 @@ def standing_of(draft: Draft, work: Work, *, is_held: bool = False) -> Standing:
     if journal.mail_waits and (for_mail := due_for_mail(draft, due_at)) is not None:
         deadline = min(for_mail, deadline or for_mail)
     has_inputs = "waiting" in details_of(draft.row) and draft.fork is None
+    if has_inputs and not has_tasks and work is not Work.CLAIMED and (until := next_input_at(draft.row)):
+        due_at = max(until, due_at or draft.now())
     return standing(Facts(work, draft.now(), due_at, is_held, has_tasks, bool(journal.tokens), deadline, has_inputs))
 
 

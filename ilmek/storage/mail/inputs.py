@@ -5,6 +5,7 @@ from typing import Final, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from ilmek.errors import LimitError
 from ilmek.storage.commits import required, retrying
 from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
@@ -17,6 +18,7 @@ DROPPED: Final = "dropped"
 SET_ASIDE: Final = "set aside"
 
 _PAGE = 100
+_MOST_PUT_OFF = 100  # they are kept on the thread's row
 
 Change = tuple[ThreadRow, list[Attachment]]
 """A row, and what must commit with it."""
@@ -56,6 +58,23 @@ def adding(port: Port, row: ThreadRow, stored: StoredInput, request_id: str | No
     return with_details(row, inputs=numbers.stop, waiting=len(numbers) + 1), [addition]
 
 
+def putting_off(row: ThreadRow, until: int) -> ThreadRow:
+    """Hold the latest input back from workers."""
+    numbers = waiting_numbers(row)
+    put_off = [each for each in details_of(row).get("put_off", ()) if each[0] in numbers]
+    if len(put_off) >= _MOST_PUT_OFF:
+        raise LimitError(
+            f'thread "{row.thread_id}" already has {_MOST_PUT_OFF} inputs that wait with a delay, which is the limit; '
+            "give later work a thread of its own"
+        )
+    return with_details(row, put_off=[*put_off, [numbers[-1], until]])
+
+
+def next_input_at(row: ThreadRow) -> int | None:
+    """When workers may begin the first waiting input, if it was put off."""
+    return next((at for number, at in details_of(row).get("put_off", ()) if number == waiting_numbers(row).start), None)
+
+
 def ending_turn(port: Port, row: ThreadRow, outcome: str, checkpoint: int | None) -> Change:
     """The unfinished work is over. If it was an input's that had waited, its caller may want to know how it ended."""
     if (turn := details_of(row).get("turn")) is None:
@@ -67,7 +86,10 @@ def dropping_inputs(port: Port, row: ThreadRow, checkpoint: int) -> Change:
     """For `cancel`."""
     row, attachments = ending_turn(port, row, "cancelled", checkpoint)
     if numbers := waiting_numbers(row):
-        return with_details(row, waiting=0), [*attachments, inputs_of(port).settling(row.uid, numbers, DROPPED, None)]
+        return with_details(row, waiting=0, put_off=[]), [
+            *attachments,
+            inputs_of(port).settling(row.uid, numbers, DROPPED, None),
+        ]
     return row, attachments
 
 
