@@ -124,8 +124,9 @@ def test_the_library_loads_neither_click_nor_rich():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-def test_the_command_uses_only_the_public_api_and_the_module_made_for_it():
+def test_the_command_uses_only_the_public_api_and_the_modules_made_for_it():
     exports = {module.__name__: module.__all__ for module in (*MODULES, diagnosis)}
+    exports["ilmek.web.local"] = ["OwnPagesOnly", "TokenSession"]  # made for `ilmek serve`
     used = set()
     for path in (ROOT / "ilmek_sql" / "cli").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
