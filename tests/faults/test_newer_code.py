@@ -6,6 +6,7 @@ import pytest
 
 from ilmek import IncompatibleThreadError, get_thread, history, recover, resume, run, update_state
 from ilmek.storage import Transition
+from ilmek.storage.journal.entries import Entry
 from tests.faults.tap import Tap
 from tests.support.graphs import Effects, one_node
 
@@ -31,7 +32,8 @@ class FromTheFuture(Tap):
     def entries(self, entries):
         for entry in entries:
             if entry.kind.endswith("+"):
-                yield entry._replace(value='[{"new":1,' + entry.value[2:])
+                loaded = Entry.load(entry)
+                yield loaded._replace(details=loaded.details | {"new": 1}).row()
             else:
                 yield (
                     entry._replace(value=with_a_new_field(entry.value))
@@ -57,7 +59,7 @@ async def test_unknown_fields_are_ignored(on, checkpointer):
     assert effects == ["quote"]
 
 
-@pytest.mark.parametrize("news", ["signal", "signal+", "status"])
+@pytest.mark.parametrize("news", ["later", "later+", "status"])
 async def test_an_unknown_kind_refuses_the_thread_untouched(on, checkpointer, news):
     g = paused_in_a_subgraph(Effects())
     paused = await run(g, **on)
