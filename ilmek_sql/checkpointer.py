@@ -1,6 +1,6 @@
 """The backend that keeps threads in SQLite or PostgreSQL."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
@@ -20,6 +20,8 @@ from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, Thread
 from ilmek_sql.client import Client
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
+from ilmek_sql.encryption.keys import checked_keys
+from ilmek_sql.encryption.rows import Encryption
 from ilmek_sql.extensions.attachments import SQLAttachments
 from ilmek_sql.extensions.backlogs import SQLBacklogs
 from ilmek_sql.extensions.batches import SQLRowBatches
@@ -39,6 +41,7 @@ from ilmek_sql.queries.changes import Rows
 from ilmek_sql.queries.statements import HIGHEST, LOWEST, Values
 from ilmek_sql.queries.tables import tables_in
 from ilmek_sql.queries.thread_rows import DAMAGED, thread_row
+from ilmek_sql.rekeying import RekeyReport, rekey
 from ilmek_sql.schema import SchemaStatus, read_status, upgrade_script
 from ilmek_sql.schema.raw_rows import RawTables, raw_rows
 
@@ -60,6 +63,7 @@ class SQLCheckpointer(Checkpointer):
 
     `schema` is the PostgreSQL schema for the tables. `lease` is how many seconds a silent run keeps its thread.
     With `migrate`, the first use creates or upgrades the tables; without it, the first use only checks them.
+    With `keys`, each 32 bytes or their base64 or hex, the first encrypts all values, and the others still open theirs.
     """
 
     def __init__(
@@ -69,12 +73,14 @@ class SQLCheckpointer(Checkpointer):
         schema: str | None = None,
         lease: float | timedelta = 30.0,
         migrate: bool = True,
+        keys: Sequence[bytes | str] | None = None,
     ) -> None:
         super().__init__(lease=lease)
         if not isinstance(migrate, bool):
             raise ArgumentError(f"migrate must be True or False, not {type(migrate).__name__}")
         self._database = Database(url_or_async_engine, schema)
-        self._client = Client(self._database, self.lease, migrate=migrate)
+        self._encryption = Encryption(() if keys is None else checked_keys(keys))
+        self._client = Client(self._database, self.lease, self._encryption, migrate=migrate)
 
     def __repr__(self) -> str:
         return f"<SQLCheckpointer on {self._database}>"
@@ -100,13 +106,27 @@ class SQLCheckpointer(Checkpointer):
         return upgrade_script(self._database, since)
 
     async def raw_rows(self, thread_id: str | UUID) -> RawTables | None:
-        """A thread's rows by table, unchecked and as of one instant; `None` if there is no such thread."""
+        """A thread's rows by table, unchecked and as of one instant; `None` if there is no such thread.
+
+        Encrypted values that the keys open are given opened.
+        """
         read = partial(raw_rows, database=self._database, thread_id=checked_id(thread_id))
         await retrying(self, self._client.driver)  # checks the schema
         try:
-            return await self._database.run_sync(read)
+            tables = await self._database.run_sync(read)
         except DRIVER_ERRORS as error:
             raise storage_error(error, self._database) from None
+        opened = self._encryption.open_columns
+        return tables and {name: [opened(name, row) for row in rows] for name, rows in tables.items()}
+
+    async def rekey(self, *, on_progress: Callable[[str, int], object] | None = None) -> RekeyReport:
+        """Encrypt with the first key every value that is plain or under another. It is safe beside live runs.
+
+        `on_progress` is called after each batch, with a column's name and how many of its rows have been passed.
+        """
+        if not self._encryption.has_keys:
+            raise ArgumentError("rekey needs a key to move to; use SQLCheckpointer(url, keys=[new, old])")
+        return await rekey(self, self._client, on_progress)
 
     def extensions(self) -> Iterable[Extension]:
         tails = () if overrides_reading(self, SQLCheckpointer) else (SQLJournalTails(self._read_state),)
@@ -130,7 +150,7 @@ class SQLCheckpointer(Checkpointer):
 
     async def read_thread(self, thread_id: str) -> Loaded:
         [row] = await self._client.read({"thread_id": thread_id}, statements.thread)
-        return Loaded(row[0], None if row[1] is None else thread_row(row[1:]))
+        return Loaded(row[0], None if row[1] is None else self._encryption.listed_thread(row[1:]))
 
     async def read_state(
         self, thread_id: str, *, at: int | None = None, known: int | None = None, request_id: str | None = None
@@ -151,16 +171,19 @@ class SQLCheckpointer(Checkpointer):
         if head[_THREAD] is None:
             return Loaded(head[0], None)
         _check_types(ThreadRow, thread := thread_row(head[_THREAD:_CHECKPOINT]))
-        return Loaded(head[0], thread, sorted(checkpoints), sorted(entries), bool(head[1]))
+        uid, encryption = thread.uid, self._encryption
+        checkpoints, entries = encryption.open_all(checkpoints, uid), encryption.open_all(entries, uid)
+        return Loaded(head[0], encryption.open_thread(thread), sorted(checkpoints), sorted(entries), bool(head[1]))
 
     async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
         values = {"uid": uid, "before": HIGHEST if before is None else before, "limit": min(limit, HIGHEST)}
-        return sorted(map(_checkpoint, await self._client.read(values, statements.history))) if limit else []
+        rows = await self._client.read(values, statements.history) if limit else []
+        return self._encryption.open_all(sorted(map(_checkpoint, rows)), uid)
 
     async def read_entries(self, uid: int, *, scope: int | None = None) -> Sequence[EntryRow]:
         first, last = (LOWEST, HIGHEST) if scope is None else (scope, scope)
         rows = await self._client.read({"uid": uid, "first": first, "last": last}, statements.entries)
-        return sorted(_checked(EntryRow, row) for row in rows)
+        return self._encryption.open_all(sorted(_checked(EntryRow, row) for row in rows), uid)
 
     async def read_threads(
         self, *, graph: str | None, status: str | None, limit: int, after: tuple[int, str] | None
@@ -169,20 +192,21 @@ class SQLCheckpointer(Checkpointer):
         rows = await self._client.read_page(
             pages.page_values(limit, after, **filters), pages.threads, tuple(filters), lapsed
         )
-        return rows[0][0], sorted(map(thread_row, _listed(rows)), key=attrgetter("created_at", "thread_id"))
+        return rows[0][0], sorted(self._threads(rows), key=attrgetter("created_at", "thread_id"))
 
     async def read_due(
         self, graph: str, *, version: int, limit: int, after: tuple[int, str] | None
     ) -> tuple[int, Sequence[ThreadRow]]:
         rows = await self._client.read_page(pages.page_values(limit, after, graph=graph, version=version), pages.due)
-        return rows[0][0], sorted(map(thread_row, _listed(rows)), key=attrgetter("due_at", "thread_id"))
+        return rows[0][0], sorted(self._threads(rows), key=attrgetter("due_at", "thread_id"))
 
     async def read_pauses(
         self, *, graph: str | None, node: str | None, thread_id: str | None, limit: int, after: tuple[int, str] | None
     ) -> Sequence[PauseRow]:
         filters = pages.given(graph=graph, node=node, thread_id=thread_id)
         rows = await self._client.read_page(pages.page_values(limit, after, **filters), pages.pauses, tuple(filters))
-        return sorted(map(PauseRow._make, _listed(rows)), key=attrgetter("created_at", "token"))
+        found = self._encryption.open_all(list(map(PauseRow._make, _listed(rows))))
+        return sorted(found, key=attrgetter("created_at", "token"))
 
     async def count_checkpoints(self, uid: int, *, before: int) -> int:
         [(count,)] = await self._client.read({"uid": uid, "before": before}, statements.checkpoint_count)
@@ -200,7 +224,11 @@ class SQLCheckpointer(Checkpointer):
         return await self._client.renew(uid, lease, self.lease)
 
     async def write_snapshot(self, uid: int, seq: int, state: str, tasks: str) -> None:
-        await self._client.write({"owner": uid, "chosen": seq, "whole": state, "all_tasks": tasks}, statements.snapshot)
+        row = self._encryption.seal_columns(
+            "ilmek_checkpoints", uid=uid, seq=seq, parent=None, is_snapshot=True, state=state, tasks=tasks
+        )
+        values = {"owner": uid, "chosen": seq, "whole": row["state"], "all_tasks": row["tasks"]}
+        await self._client.write(values, statements.snapshot)
 
     async def drop_checkpoints(self, uid: int, *, before: int, limit: int) -> int:
         return await self._client.write({"uid": uid, "before": before, "limit": limit}, statements.checkpoint_removal)
@@ -210,6 +238,9 @@ class SQLCheckpointer(Checkpointer):
 
     async def drop_thread(self, uid: int, *, revision: int | None = None) -> bool:
         return await self._client.drop_thread(uid, revision)
+
+    def _threads(self, rows: Rows) -> Iterable[ThreadRow]:
+        return map(self._encryption.listed_thread, _listed(rows))
 
 
 def _listed(rows: Rows) -> Rows:

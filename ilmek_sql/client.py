@@ -10,6 +10,7 @@ from ilmek.storage.rows import CheckpointRow, EntryRow, Transition
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.driver import Driver, HintLink
+from ilmek_sql.encryption.rows import Encryption
 from ilmek_sql.hints.postgres import PostgresLink
 from ilmek_sql.hints.sqlite import SQLiteLink
 from ilmek_sql.loops import DriverPerLoop
@@ -22,10 +23,14 @@ from ilmek_sql.sqlite.driver import SQLiteDriver
 
 
 class Client:
-    """A statement is named by the function that builds it, and by the `shape` that this function takes."""
+    """A statement is named by the function that builds it, and by the `shape` that this function takes.
 
-    def __init__(self, database: Database, lease: float, *, migrate: bool) -> None:
+    `transition` and `append` encrypt their rows. Any other write of a value, and each read of one, uses `encryption`.
+    """
+
+    def __init__(self, database: Database, lease: float, encryption: Encryption, *, migrate: bool) -> None:
         self.database = database
+        self.encryption = encryption
         self.sql = statements_for(database.dialect, database.schema)
         self.lease = lease
         self._migrate = migrate
@@ -83,6 +88,8 @@ class Client:
 
     async def transition(self, transition: Transition, lease_seconds: float, changes: Changes | None = None) -> bool:
         driver = self.drivers.current() or await self.driver()
+        if (encryption := self.encryption).has_keys:
+            transition, changes = encryption.seal_transition(transition), changes and encryption.seal_changes(changes)
         try:
             return await driver.transition(transition, round(lease_seconds * 1e6), changes)
         except DRIVER_ERRORS as error:
@@ -97,6 +104,10 @@ class Client:
         changes: Changes | None = None,
     ) -> bool:
         driver = self.drivers.current() or await self.driver()
+        if (encryption := self.encryption).has_keys:
+            entries = [encryption.seal(entry, uid) for entry in entries]
+            checkpoint = checkpoint and encryption.seal(checkpoint, uid)
+            changes = changes and encryption.seal_changes(changes)
         try:
             return await driver.append(uid, lease, entries, (checkpoint,) if checkpoint else (), changes)
         except DRIVER_ERRORS as error:

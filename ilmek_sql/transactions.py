@@ -53,10 +53,12 @@ def transaction(  # type: ignore[misc]  # mypy cannot match *Args with *args: An
         return await result
 
     async def perform(reservation: Reservation) -> EntryRow:
-        driver = await checkpointer._client.driver()
+        driver, encryption = await checkpointer._client.driver(), checkpointer._client.encryption
         if isinstance(driver, SQLiteDriver):
-            return await SQLiteAttempt(checkpointer, driver, reservation, key, reservation.put_off).run(work)
+            return await SQLiteAttempt(checkpointer, driver, encryption, reservation, key, reservation.put_off).run(
+                work
+            )
         assert isinstance(driver, PostgresDriver)
-        return await PostgresAttempt(checkpointer, driver, reservation, key, reservation.put_off).run(work)
+        return await PostgresAttempt(checkpointer, driver, encryption, reservation, key, reservation.put_off).run(work)
 
     return backend_step(ctx, key, fn, args, returns, perform)

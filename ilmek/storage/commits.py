@@ -12,7 +12,7 @@ from ilmek.logs import log
 from ilmek.storage.children.parents import ENDED, Parents, parent_of
 from ilmek.storage.extensions import Attachment, Attachments, JournalTails
 from ilmek.storage.hints import due_topic, events_topic, thread_topic
-from ilmek.storage.port import E, Port, TransientStorageError
+from ilmek.storage.port import E, MissingKeyError, Port, TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, ThreadRow, Transition
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ async def read_state(
             return await retrying(port, tails.read_state, thread_id, *since, known=known, request_id=request_id)
         return await retrying(port, port.read_state, thread_id, at=at, known=known, request_id=request_id)
     except StorageError as error:
-        raise StorageError(f'could not read thread "{thread_id}": {error}') from error
+        kind = MissingKeyError if isinstance(error, MissingKeyError) else StorageError
+        raise kind(f'could not read thread "{thread_id}": {error}') from error
 
 
 def next_revision(row: ThreadRow, **changes: Any) -> ThreadRow:

@@ -15,6 +15,10 @@ class TransientStorageError(StorageError):
     """A backend raises it if trying again may help: a lost connection, a locked file. The write may have committed."""
 
 
+class MissingKeyError(StorageError):
+    """A row is sound, but this process lacks the key that opens it. Its thread is left to one that has."""
+
+
 class Port(ABC):
     """Each method is atomic, durable when it returns, and makes one attempt: retries happen above the port.
 

@@ -23,6 +23,8 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import commit, next_revision, read_state, required, retrying
 from ilmek.storage.details import with_details
 from ilmek.storage.listings import ThreadInfo, info_of
+from ilmek.storage.mail.extensions import Mailboxes
+from ilmek.storage.port import MissingKeyError
 from ilmek.storage.queue.claims import Claims
 from ilmek.storage.queue.holds import Claim
 from ilmek.storage.queue.lanes import in_lane
@@ -37,6 +39,7 @@ Outcome = Result[Any] | None
 _Run = Callable[[RunOptions], Awaitable[Result[Any]]]
 
 _GRAPHS_AT_ONCE = 100
+_SIGNALS_TRIED = 100
 
 
 class Runner:
@@ -200,14 +203,18 @@ class Runner:
             _, draft = await open_thread(graph, self.store, info.thread_id)
             if draft is not None:
                 draft.head.check_tasks(info.thread_id)
+            if mailboxes := self.store.extension(Mailboxes):  # a signal may need a key that the rest does not
+                await retrying(
+                    self.store, mailboxes.read_mailbox, info.thread_id, set_aside=False, limit=_SIGNALS_TRIED
+                )
         except Exception as error:
             self._report(info, error)
             return False
         return True
 
     def _hold_off(self, info: ThreadInfo, error: BaseException) -> None:
-        # A thread whose subgraph cannot load is claimed and queued on each try, so it always looks changed.
-        self.failures.add(info, until_changed=not isinstance(error, IncompatibleSubgraphError))
+        # A thread whose subgraph or mail cannot be read is claimed and queued on each try, so it always looks changed.
+        self.failures.add(info, until_changed=not isinstance(error, IncompatibleSubgraphError | MissingKeyError))
 
     def _report(self, info: ThreadInfo, error: BaseException) -> None:
         self._hold_off(info, error)

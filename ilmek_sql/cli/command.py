@@ -20,8 +20,10 @@ from ilmek_sql import SQLCheckpointer
 from ilmek_sql.cli.application import Application
 from ilmek_sql.cli.failures import no_thread
 from ilmek_sql.cli.output import Output
+from ilmek_sql.encryption.keys import keys_in_text
 
 _URL_VARIABLE = "ILMEK_DATABASE_URL"
+KEYS_VARIABLE = "ILMEK_KEYS"
 _SHARED = "ilmek.options"
 
 
@@ -42,7 +44,13 @@ class Invocation:
     def checkpointer(self, *, migrate: bool = False, **options: Any) -> SQLCheckpointer:
         if (url := self._given.get("url", os.environ.get(_URL_VARIABLE))) is None:
             raise click.UsageError(f"no database is named; pass --url sqlite:///threads.db, or set {_URL_VARIABLE}.")
-        return SQLCheckpointer(url, schema=self._given.get("schema"), migrate=migrate, **options)
+        schema, keys = self._given.get("schema"), keys_in_environment()
+        return SQLCheckpointer(url, schema=schema, migrate=migrate, keys=keys, **options)
+
+
+def keys_in_environment() -> list[bytes] | None:
+    """There is no option for them, since other users of a machine can read a command line."""
+    return keys_in_text(os.environ[KEYS_VARIABLE], KEYS_VARIABLE) if KEYS_VARIABLE in os.environ else None
 
 
 async def existing_thread(checkpointer: Checkpointer, thread_id: str) -> ThreadInfo:

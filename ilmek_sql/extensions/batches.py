@@ -9,7 +9,6 @@ from ilmek.storage.rows import ThreadRow
 from ilmek.storage.stopping.batches import RowBatches
 from ilmek_sql.client import Client
 from ilmek_sql.queries.statements import Statements, text
-from ilmek_sql.queries.thread_rows import thread_row
 
 
 class SQLRowBatches(RowBatches):
@@ -17,7 +16,8 @@ class SQLRowBatches(RowBatches):
         self._client = client
 
     async def read_rows(self, thread_ids: Sequence[str]) -> Sequence[ThreadRow]:
-        return list(map(thread_row, await self._client.read({"thread_ids": to_json(thread_ids).decode()}, _rows)))
+        rows = await self._client.read({"thread_ids": to_json(thread_ids).decode()}, _rows)
+        return list(map(self._client.encryption.listed_thread, rows))
 
 
 def _rows(sql: Statements) -> sa.ClauseElement:

@@ -20,7 +20,7 @@ class SQLEvents(StoredEvents):
         self._client = client
 
     def adding(self, uid: int, rows: Sequence[EventRow]) -> Attachment:
-        return insertion(self._client.sql.tables.events, self._stored(uid, rows))
+        return insertion(self._client.sql.tables.events, [(uid, *row) for row in rows])
 
     async def write_batches(self, batches: Sequence[EventBatch]) -> Sequence[bool]:
         client = self._client
@@ -30,7 +30,8 @@ class SQLEvents(StoredEvents):
                 client.append(each.uid, each.lease, (), None, own) for each, own in zip(batches, changes, strict=True)
             ]
             return [outcome is True for outcome in await asyncio.gather(*writes, return_exceptions=True)]
-        rows = [(place, *row) for place, each in enumerate(batches) for row in self._stored(each.uid, each.rows)]
+        seal = client.encryption.seal
+        rows = [(place, each.uid, *seal(row, each.uid)) for place, each in enumerate(batches) for row in each.rows]
         values: Values = {"uids": [str(each.uid) for each in batches], "leases": [each.lease for each in batches]}
         for name, column in zip(_BATCH_COLUMNS, zip(*rows, strict=True), strict=True):
             values[name] = [None if value is None else str(value) for value in column]
@@ -53,14 +54,12 @@ class SQLEvents(StoredEvents):
         await self._client.write(values, _floor_raising)
         return await self._client.write(values, _removal)
 
-    def _stored(self, uid: int, rows: Sequence[EventRow]) -> Rows:
-        return [(uid, *row) for row in rows]
-
     def _page_of(self, rows: Rows) -> EventPage | None:
         if not rows:
             return None
         uid, revision, floor = rows[0][:3]
-        return EventPage(uid, revision, floor, sorted(EventRow._make(row[3:]) for row in rows if row[3] is not None))
+        batches = sorted(EventRow._make(row[3:]) for row in rows if row[3] is not None)
+        return EventPage(uid, revision, floor, self._client.encryption.open_all(batches, uid))
 
 
 def _batches(sql: Statements) -> sa.ClauseElement:

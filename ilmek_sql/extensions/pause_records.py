@@ -16,7 +16,7 @@ class SQLPauseRecords(PauseRecords):
 
     async def read_pause(self, token: str) -> PauseRow | None:
         rows = await self._client.read({"token": token}, _pause)
-        return PauseRow._make(rows[0]) if rows else None
+        return self._client.encryption.open(PauseRow._make(rows[0])) if rows else None
 
     async def read_thread_id(self, uid: int) -> str | None:
         rows = await self._client.read({"uid": uid}, _thread_id)

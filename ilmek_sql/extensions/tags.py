@@ -17,7 +17,6 @@ from ilmek.storage.rows import PauseRow, ThreadRow
 from ilmek_sql.client import Client
 from ilmek_sql.queries import pages, tagged
 from ilmek_sql.queries.changes import deletion, insertion
-from ilmek_sql.queries.thread_rows import thread_row
 
 _LONGEST_STRETCH = 2_000  # rows
 
@@ -40,13 +39,13 @@ class SQLTags(Tags):
     ) -> tuple[int, Sequence[ThreadRow]]:
         filters, lapsed = pages.thread_filters(graph, status)
         now, rows = await self._read("threads", query, filters, lapsed)
-        return now, [thread_row(row) for row in rows]
+        return now, [self._client.encryption.listed_thread(row) for row in rows]
 
     async def read_pauses(
         self, query: TagQuery, *, graph: str | None, node: str | None, thread_id: str | None
     ) -> Sequence[PauseRow]:
         _, rows = await self._read("pauses", query, pages.given(graph=graph, node=node, thread_id=thread_id))
-        return [PauseRow._make(row) for row in rows]
+        return self._client.encryption.open_all([PauseRow._make(row) for row in rows])
 
     async def _read(
         self, table: tagged.Listed, query: TagQuery, filters: Mapping[str, str], lapsed: bool | None = None

@@ -16,6 +16,7 @@ from ilmek.storage.port import Port
 from ilmek.storage.rows import EntryRow
 from ilmek_sql.connect.failures import DRIVER_ERRORS, is_about_the_data, is_busy, is_disconnect, storage_error
 from ilmek_sql.driver import Driver
+from ilmek_sql.encryption.rows import Encryption
 from ilmek_sql.fenced.session import GuardedSession, Work
 from ilmek_sql.queries.statements import Values, entry_if_held
 
@@ -31,10 +32,17 @@ class Attempt(ABC, Generic[D]):
     _patience: float | None = None
 
     def __init__(
-        self, port: Port, driver: D, reservation: Reservation, key: str, put_off: list[asyncio.CancelledError]
+        self,
+        port: Port,
+        driver: D,
+        encryption: Encryption,
+        reservation: Reservation,
+        key: str,
+        put_off: list[asyncio.CancelledError],
     ) -> None:
         self._port = port
         self._driver = driver
+        self._encryption = encryption
         self._reservation = reservation
         self._key = key
         self._put_off = put_off
@@ -51,7 +59,7 @@ class Attempt(ABC, Generic[D]):
         if self._put_off:
             raise self._put_off[0]
         try:
-            return await self._in_own_task(self._run(work))
+            return self._encryption.open(await self._in_own_task(self._run(work)), self._reservation.uid)
         except DRIVER_ERRORS as error:
             if self._is_applications_fault(error):
                 raise
@@ -97,7 +105,7 @@ class Attempt(ABC, Generic[D]):
                 async with asyncio.timeout(self._patience):
                     await guarded.session.close()
         self._running_function = None
-        return self._reservation.entry(result)
+        return self._encryption.seal(self._reservation.entry(result), self._reservation.uid)
 
     async def _execute(self, statement: sa.Executable, values: Values) -> sa.CursorResult[Any]:
         async with asyncio.timeout(self._patience):

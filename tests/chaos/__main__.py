@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import logging
+import os
 import random
 import sys
 import tempfile
@@ -39,6 +40,7 @@ def read_options():
     parser.add_argument("--seed", type=int, default=1, help="for the order and timing of the faults")
     parser.add_argument("--time-limit", type=float, default=3600, help="seconds; threads left by then are stuck")
     parser.add_argument("--fencing", action=argparse.BooleanOptionalAction, default=True, help="off, it must fail")
+    parser.add_argument("--encrypt", action="store_true", help="give every checkpointer a key")
     parser.add_argument("--evidence", type=Path, help="a folder for the notes and journal of each thread at fault")
     options = parser.parse_args()
     possible = DATABASES[options.database].faults
@@ -50,7 +52,8 @@ def read_options():
 
 async def chaos(options, database, directory):
     threads = [f"order-{number}" for number in range(options.threads)]
-    settings = Settings(database.url, options.lease, options.fencing, directory / "ledger", options.time_limit)
+    keys = [os.urandom(32)] if options.encrypt else None
+    settings = Settings(database.url, options.lease, options.fencing, directory / "ledger", options.time_limit, keys)
     chance, began = random.Random(options.seed), time.monotonic()
     chance.shuffle(options.plan)
 
@@ -59,7 +62,7 @@ async def chaos(options, database, directory):
             print(f"{time.monotonic() - began:.0f} s: {done} faults, {under_way} threads under way", file=sys.stderr)
 
     database.execute(CREATE_BOOKINGS)
-    async with SQLCheckpointer(database.url) as checkpointer:
+    async with SQLCheckpointer(database.url, keys=keys) as checkpointer:
         async with Fleet(settings, options.processes, database, chance) as fleet:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(options.time_limit):
@@ -76,6 +79,9 @@ async def chaos(options, database, directory):
         found.violations["pauses left in the inbox"] = [pause.thread_id for pause in await checkpointer.pending()]
         found.violations["tags of closed pauses"] = database.execute(
             "SELECT name FROM ilmek_tags WHERE name NOT LIKE '%-%'"
+        )
+        [(found.figures["entries encrypted"],)] = database.execute(
+            "SELECT count(*) FROM ilmek_journal WHERE substr(value, 1, 8) = '$ilmek1$'"
         )
         streams = {thread: await all_stored(checkpointer, thread) for thread in threads}
         found.figures["events stored"] = sum(map(len, streams.values()))

@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     fencing: bool
     ledger_path: Path
     time_limit: float
+    keys: list[bytes] | None = None
 
 
 class Fork(NamedTuple):
@@ -44,8 +45,8 @@ class Fork(NamedTuple):
 class Unfenced(SQLCheckpointer):
     """The bug that the check must catch: a holder that was taken over goes on writing."""
 
-    def __init__(self, url, *, lease):
-        super().__init__(url, lease=lease)
+    def __init__(self, url, **options):
+        super().__init__(url, **options)
         statements.fence = self._any_holder
 
     @staticmethod
@@ -201,5 +202,6 @@ def main(settings, orders):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # forked children need no reaping
     ledger = Ledger(settings.ledger_path)
     logging.getLogger("ilmek").addHandler(Takeovers(ledger))
-    checkpointer = (SQLCheckpointer if settings.fencing else Unfenced)(settings.url, lease=settings.lease)
+    kind = SQLCheckpointer if settings.fencing else Unfenced
+    checkpointer = kind(settings.url, lease=settings.lease, keys=settings.keys)
     asyncio.run(Process(checkpointer, ledger).obey(orders))

@@ -45,6 +45,15 @@ def test_no_kind_of_fault_breaks_a_promise(database, faults):
     assert figures["letters read"] > 0
 
 
+@pytest.mark.parametrize(("database", "faults"), [("sqlite", {}), ("postgres", {"silences": 2, "restarts": 1})])
+def test_nor_does_it_with_keys(database, faults):
+    if database == "postgres" and find_binaries() is None:
+        unavailable(f"PostgreSQL is missing: {HOW_TO_GET_IT}")
+    code, figures, output = chaos(f"--database={database}", "--encrypt", kills=2, freezes=1, forks=1, **faults)
+    assert code == 0, output
+    assert figures["entries encrypted"] >= 400
+
+
 def test_the_check_fails_without_fencing():
     # Whether a freeze catches a step in flight is a matter of luck, so there are more seeds to fall back on.
     for seed in range(1, 11):

@@ -12,6 +12,7 @@ from ilmek.runtime.engine.subgraphs import run_subgraph
 from ilmek.runtime.engine.superstep import Folded
 from ilmek.runtime.node.failures.summaries import summary_of, traceback_of
 from ilmek.runtime.scope.scopes import Blame, GraphScope, Halt, RunScope
+from ilmek.runtime.thread.transitions import leave_to_others
 from ilmek.runtime.thread.versions import IncompatibleSubgraphError
 from ilmek.runtime.thread.views import head_id, result_of
 from ilmek.runtime.thread.waits import open_waits
@@ -20,6 +21,7 @@ from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details
 from ilmek.storage.journal.paths import Address
 from ilmek.storage.journal.reports import dump_report
+from ilmek.storage.port import MissingKeyError
 from ilmek.storage.status import Work
 
 
@@ -53,6 +55,7 @@ class Execution:
     async def run(self) -> None:
         """The thread is already claimed."""
         run, began = self._run, time.monotonic()
+        lacks_key = False
         run.lease.keep()
         try:
             await self._work()
@@ -62,7 +65,7 @@ class Execution:
             run.log(logging.INFO, "run ended by %s", type(error).__name__)
             if error is not self.failure:
                 error.__context__ = error.__context__ or self.failure
-            self.failure = error
+            self.failure, lacks_key = error, isinstance(error, MissingKeyError)
         finally:
             if run.metrics is not None:
                 status = self.result.status if self.result else "lost"
@@ -72,6 +75,8 @@ class Execution:
             await self._writer.close()
             if publisher := self._draft.publisher:
                 await publisher.close(is_released=self._draft.row.lease is None)
+        if lacks_key:
+            await leave_to_others(self._draft, run.lease.token)
 
     async def _work(self) -> None:
         draft = self._draft

@@ -1,7 +1,9 @@
 """Committing a draft as its thread's next revision."""
 
 import logging
+from contextlib import suppress
 
+from ilmek.errors import StorageError
 from ilmek.logs import log
 from ilmek.metrics.instruments import current_metrics
 from ilmek.runtime.thread.draft import Draft
@@ -9,7 +11,7 @@ from ilmek.runtime.thread.mail.arrivals import due_for_mail
 from ilmek.runtime.thread.publishing.marking import with_events
 from ilmek.runtime.thread.views import finished_as
 from ilmek.storage.checkpointer import Checkpointer, local_of
-from ilmek.storage.commits import commit, next_revision
+from ilmek.storage.commits import commit, next_revision, retrying
 from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.journal import kinds
@@ -17,7 +19,7 @@ from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
 from ilmek.storage.mail.inputs import ending_turn, next_input_at
 from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
-from ilmek.storage.queue.lanes import in_lane, priority_of, written_lane
+from ilmek.storage.queue.lanes import ASIDE, in_lane, priority_of, written_lane
 from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
@@ -137,6 +139,21 @@ def cache_state(draft: Draft) -> None:
             head.graph, draft.row.uid, last.seq, last.at, last.tasks, head.values, head.weight, head.checked_tasks
         )
         local_of(draft.store).states.put(draft.row.thread_id, cached)
+
+
+async def leave_to_others(draft: Draft, lease: str) -> None:
+    """Queue a thread whose run has met a row that it has no key for. Left to stall, it would count as crashed."""
+    store, thread_id = draft.store, draft.row.thread_id
+    assert store is not None
+    with suppress(StorageError):  # the lease lapses instead
+        while True:
+            now, row, *_ = await retrying(store, store.read_thread, thread_id)
+            if row is None or row.lease != lease:
+                return
+            row = with_details(row, begun=draft.head.checkpoint.scope, lane=ASIDE)
+            queued = next_revision(row, status="queued", lease=None, due_at=now, updated_at=now)
+            if await commit_cutting_off(store, Transition(queued), now, by_run=True):
+                return
 
 
 async def fence_out(store: Checkpointer, loaded: Loaded) -> None:

@@ -4,6 +4,7 @@ import click
 
 import ilmek
 from ilmek_sql.cli.command import Invocation, command, shared_options
+from ilmek_sql.cli.commands.keys import rekey
 from ilmek_sql.cli.failures import Failure
 
 
@@ -50,7 +51,7 @@ async def status(invocation: Invocation) -> None:
             output.line(f"The schema is up to date, at revision {found.latest}.")
 
 
-db = click.Group("db", [upgrade, status], params=shared_options(database=True), help="Manage ilmek's tables.")
+db = click.Group("db", [upgrade, status, rekey], params=shared_options(database=True), help="Manage ilmek's tables.")
 
 
 @command(database=False, app=True)

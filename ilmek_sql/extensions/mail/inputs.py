@@ -30,7 +30,7 @@ class SQLInputs(WaitingInputs):
 
     async def read_inputs(self, uid: int, *, first: int, limit: int) -> Sequence[InputRow]:
         rows = await self._client.read({"uid": uid, "first": first, "limit": limit}, _from_number)
-        return [InputRow._make(row) for row in rows]
+        return [self._client.encryption.open(InputRow._make(row), uid) for row in rows]
 
     async def find_input(self, uid: int, request_id: str) -> int | None:
         rows = await self._client.read({"uid": uid, "request": request_id}, _by_request)

@@ -15,7 +15,7 @@ from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.extensions.mail import deliveries
 from ilmek_sql.extensions.mail.deliveries import at_start, digests, literal
 from ilmek_sql.postgres.driver import PostgresDriver
-from ilmek_sql.queries.changes import update
+from ilmek_sql.queries.changes import Rows, update
 from ilmek_sql.queries.mail_tables import SET_ASIDE, TAKEN, WAITING
 from ilmek_sql.queries.statements import Expression, Statements, Values, number, text, with_time
 from ilmek_sql.sqlite.driver import SQLiteDriver
@@ -39,6 +39,7 @@ class SQLMailboxes(Mailboxes):
         limit: int,
         sender: str | None = None,
     ) -> Delivery:
+        value = self._client.encryption.seal(SignalRow(key, name, value, 0, None, sender), thread_id).value
         values = {"thread": thread_id, "pattern": f"%{digests([name])}%", "limit": limit, "given_sender": sender}
         values |= {"given_key": key, "given_name": name, "given_value": value, "given_request_id": request_id}
         while True:
@@ -75,11 +76,14 @@ class SQLMailboxes(Mailboxes):
         else:
             values["wanted"] = to_json(after).decode()
         rows = await self._client.read_page(values, _oldest if len(after) == 1 else _oldest_of_each)
-        return sorted(map(SignalRow._make, rows), key=_at)
+        return self._signals(rows, thread_id)
 
     async def read_mailbox(self, thread_id: str, *, set_aside: bool, limit: int) -> tuple[int, Sequence[SignalRow]]:
         rows = await self._client.read({"thread": thread_id, "limit": limit}, _in_state, set_aside)
-        return rows[0][0] if rows else 0, sorted((SignalRow._make(row[1:]) for row in rows), key=_at)
+        return rows[0][0] if rows else 0, self._signals([row[1:] for row in rows], thread_id)
+
+    def _signals(self, rows: Rows, thread_id: str) -> list[SignalRow]:
+        return sorted((self._client.encryption.open(SignalRow._make(row), thread_id) for row in rows), key=_at)
 
     async def read_mailboxes(self, *, after: str, limit: int) -> tuple[int, Sequence[str]]:
         rows = await self._client.read_page({"after": after, "limit": limit}, _mailboxes)

@@ -1,11 +1,13 @@
 """The queue's writes on PostgreSQL. Each is one statement, so a process that freezes can hold no lock."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
+from ilmek.errors import StorageError
 from ilmek.storage.commits import STAMP_LENGTH, STAMPS_KEPT
 from ilmek.storage.queue.claims import Ceiling, ClaimRow, Order
 from ilmek.storage.rows import CheckpointRow, ThreadRow, Transition
@@ -26,7 +28,7 @@ _ARRAYS = {
     "uses": ("place#", "quota"),
     "ceilings": ("quota", "most#", "period#"),
 }
-_CHECKPOINT = -len(CheckpointRow._fields)
+_UID, _CHECKPOINT = 1 + ThreadRow._fields.index("uid"), -len(CheckpointRow._fields)
 
 
 class PostgresQueue(SQLQueue):
@@ -45,9 +47,13 @@ class PostgresQueue(SQLQueue):
         return [ClaimRow(row[0], thread_row(row[1:_CHECKPOINT]), self._checkpoint(row)) for row in rows]
 
     def _checkpoint(self, row: Sequence[Any]) -> CheckpointRow | None:
-        return CheckpointRow._make(row[_CHECKPOINT:]) if self._gives_state and row[_CHECKPOINT] is not None else None
+        if self._gives_state and row[_CHECKPOINT] is not None:
+            with suppress(StorageError):  # the claim has committed, so this is for the thread's own run to find
+                return self._client.encryption.open(CheckpointRow._make(row[_CHECKPOINT:]), row[_UID])
+        return None
 
     async def write_tick(self, schedule: str, tick: int, thread: ThreadRow, checkpoint: CheckpointRow) -> None:
+        checkpoint = self._client.encryption.seal(checkpoint, thread.uid)
         values = thread_values(Transition(thread), 0) | {"name": schedule, "due": tick}
         await self._write(values | {f"first_{name}": value for name, value in checkpoint._asdict().items()}, _tick)
 

@@ -34,6 +34,8 @@ class SQLiteQueue(SQLQueue):
         return await self._commit(partial(self._claim, orders, ceilings, prefix))
 
     async def write_tick(self, schedule: str, tick: int, thread: ThreadRow, checkpoint: CheckpointRow) -> None:
+        checkpoint = self._client.encryption.seal(checkpoint, thread.uid)
+
         def write(connection: sqlite3.Connection) -> None:
             sql = self._client.sql
             if execute(connection, sql.get(statements.next_tick), {"name": schedule, "due": tick}).rowcount:

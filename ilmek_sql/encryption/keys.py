@@ -1,0 +1,50 @@
+"""Keys as users supply them. No message quotes one, not even a bad one."""
+
+import base64
+import re
+from collections.abc import Sequence
+
+from ilmek.errors import ArgumentError
+
+KEY_BYTES = 32
+_HOW_TO_MAKE_ONE = "make one with `openssl rand -base64 32`"
+
+
+def checked_keys(keys: object, source: str = "keys") -> list[bytes]:
+    if isinstance(keys, str | bytes | bytearray) or not isinstance(keys, Sequence):
+        raise ArgumentError(
+            f"{source} takes a list with the newest key first, as in keys=[key], not a {type(keys).__name__}"
+        )
+    if not keys:
+        raise ArgumentError(f"{source} is empty, so nothing would be encrypted; give it a key, or leave it out")
+    return [_key(key, f"key {number} in {source}") for number, key in enumerate(keys, 1)]
+
+
+def keys_in_text(text: str, source: str) -> list[bytes]:
+    """From the value of an environment variable."""
+    return checked_keys(text.replace(",", " ").split(), source)
+
+
+def _key(key: object, name: str) -> bytes:
+    if isinstance(key, str):
+        return _decoded(key.strip(), name)
+    if not isinstance(key, bytes | bytearray):
+        fix = "pass its get_secret_value()" if hasattr(key, "get_secret_value") else _HOW_TO_MAKE_ONE
+        raise ArgumentError(f"{name} is a {type(key).__name__}, not {KEY_BYTES} bytes or their base64 or hex; {fix}")
+    if len(key) != KEY_BYTES:
+        raise ArgumentError(
+            f"{name} has {len(key)} bytes, and a key has {KEY_BYTES}; "
+            f"if it is base64 or hex, pass it as a str, or else {_HOW_TO_MAKE_ONE}"
+        )
+    return bytes(key)
+
+
+def _decoded(text: str, name: str) -> bytes:
+    if re.fullmatch("[0-9a-fA-F]{64}", text):
+        return bytes.fromhex(text)
+    if re.fullmatch("[A-Za-z0-9+/_-]{43}=?", text):
+        return base64.urlsafe_b64decode(text[:43] + "=")  # it takes both alphabets
+    fix = "give each key as an item of its own" if "," in text else f"a password will not do, so {_HOW_TO_MAKE_ONE}"
+    raise ArgumentError(
+        f"{name} has {len(text)} characters, and is not {KEY_BYTES} bytes in base64 (44 characters) or hex (64); {fix}"
+    )
