@@ -7,13 +7,26 @@ import sqlite3
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import agents, chart, claims, histories, jobs, profile, release, scale, speed, stopping, streams
+from benchmarks import (
+    agents,
+    chart,
+    claims,
+    encryption,
+    histories,
+    jobs,
+    profile,
+    release,
+    scale,
+    speed,
+    stopping,
+    streams,
+)
 from benchmarks.harness import BACKENDS
 from benchmarks.workloads import SIZES
 from tests.support.postgres import PostgresServer
 
 _NAMED = ("speed", "release", "import", "profile", "sizes", "agent-history", "agent", "streams", "stop")
-PARTS = (*_NAMED, "jobs", *claims.EXPERIMENTS, *scale.EXPERIMENTS)
+PARTS = (*_NAMED, "jobs", "encryption", *claims.EXPERIMENTS, *scale.EXPERIMENTS)
 
 
 def main() -> None:
@@ -49,6 +62,8 @@ def main() -> None:
             streams.report(server, args.rounds)
         if "stop" in args.parts:
             stopping.report(server, args.backends)
+        if "encryption" in args.parts:
+            encryption.report(server, args.rounds, args.backends, args.workloads)
         if "jobs" in args.parts:
             jobs.report(server, args.rounds)
         claims.report(server, args.backends, [part for part in args.parts if part in claims.EXPERIMENTS])

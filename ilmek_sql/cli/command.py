@@ -20,7 +20,6 @@ from ilmek_sql import SQLCheckpointer
 from ilmek_sql.cli.application import Application
 from ilmek_sql.cli.failures import no_thread
 from ilmek_sql.cli.output import Output
-from ilmek_sql.encryption.keys import keys_in_text
 
 _URL_VARIABLE = "ILMEK_DATABASE_URL"
 KEYS_VARIABLE = "ILMEK_KEYS"
@@ -48,9 +47,9 @@ class Invocation:
         return SQLCheckpointer(url, schema=schema, migrate=migrate, keys=keys, **options)
 
 
-def keys_in_environment() -> list[bytes] | None:
+def keys_in_environment() -> list[str] | None:
     """There is no option for them, since other users of a machine can read a command line."""
-    return keys_in_text(os.environ[KEYS_VARIABLE], KEYS_VARIABLE) if KEYS_VARIABLE in os.environ else None
+    return os.environ[KEYS_VARIABLE].replace(",", " ").split() if KEYS_VARIABLE in os.environ else None
 
 
 async def existing_thread(checkpointer: Checkpointer, thread_id: str) -> ThreadInfo:

@@ -10,19 +10,16 @@ KEY_BYTES = 32
 _HOW_TO_MAKE_ONE = "make one with `openssl rand -base64 32`"
 
 
-def checked_keys(keys: object, source: str = "keys") -> list[bytes]:
+def checked_keys(keys: object) -> list[bytes]:
     if isinstance(keys, str | bytes | bytearray) or not isinstance(keys, Sequence):
         raise ArgumentError(
-            f"{source} takes a list with the newest key first, as in keys=[key], not a {type(keys).__name__}"
+            f"keys takes a list with the newest key first, as in keys=[key], not a {type(keys).__name__}"
         )
     if not keys:
-        raise ArgumentError(f"{source} is empty, so nothing would be encrypted; give it a key, or leave it out")
-    return [_key(key, f"key {number} in {source}") for number, key in enumerate(keys, 1)]
-
-
-def keys_in_text(text: str, source: str) -> list[bytes]:
-    """From the value of an environment variable."""
-    return checked_keys(text.replace(",", " ").split(), source)
+        raise ArgumentError(
+            "keys or ILMEK_KEYS is empty, so nothing would be encrypted; give it a key, or leave it out"
+        )
+    return [_key(key, f"key {number} in keys or ILMEK_KEYS") for number, key in enumerate(keys, 1)]
 
 
 def _key(key: object, name: str) -> bytes:

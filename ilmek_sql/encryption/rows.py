@@ -84,10 +84,10 @@ class Encryption:
         return row if fields is None else new_row(type(row), fields)
 
     def open_all(self, rows: list[Row], owner: object = None) -> list[Row]:
-        """Without keys, one look at the start of each row's first value is all that it costs."""
+        """Without keys, one look at the start of each value is all that it costs."""
         if rows and not self.has_keys:
-            index = _LAYOUTS[type(rows[0])][0][0]
-            if not any(str(row[index]).startswith(MARK) for row in rows):
+            layout = _LAYOUTS[type(rows[0])]
+            if not [row for index, _ in layout for row in rows if str(row[index]).startswith(MARK)]:
                 return rows
         return [self.open(row, owner) for row in rows]
 

@@ -21,7 +21,7 @@ APP = ("--app", f"{SHOP}:graphs")
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
-    for name in ("ILMEK_DATABASE_URL", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "COLUMNS"):
+    for name in ("ILMEK_DATABASE_URL", "ILMEK_KEYS", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "COLUMNS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
 

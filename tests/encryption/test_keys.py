@@ -11,8 +11,9 @@ from pydantic import SecretStr
 
 from ilmek import ArgumentError, run
 from ilmek_sql import SQLCheckpointer
+from ilmek_sql.cli.command import keys_in_environment
 from ilmek_sql.encryption.cipher import Cipher, NotAuthentic, UnknownKey, is_sealed
-from ilmek_sql.encryption.keys import keys_in_text
+from ilmek_sql.encryption.keys import checked_keys
 from tests.encryption.clinic import NEW, OLD, SHEETS
 from tests.support.processes import ROOT
 
@@ -30,8 +31,9 @@ async def test_each_usual_form_is_the_same_key(sqlite_url):
 
 
 @pytest.mark.parametrize("text", [f"{BASE64},{NEW.hex()}", f" {BASE64} , {NEW.hex()},\n", f"{BASE64}\n{NEW.hex()}"])
-def test_a_variable_lists_keys_by_commas_or_spaces(text):
-    assert keys_in_text(text, "ILMEK_KEYS") == [KEY, NEW]
+def test_a_variable_lists_keys_by_commas_or_spaces(text, monkeypatch):
+    monkeypatch.setenv("ILMEK_KEYS", text)
+    assert checked_keys(keys_in_environment()) == [KEY, NEW]
 
 
 @pytest.mark.parametrize(
@@ -41,8 +43,8 @@ def test_a_variable_lists_keys_by_commas_or_spaces(text):
         (BASE64, r"keys=\[key\]"),
         ({KEY, NEW}, "newest key first"),
         ([], "leave it out"),
-        ([None], "key 1 in keys is a NoneType"),
-        ([NEW, KEY[:16]], "key 2 in keys has 16 bytes, and a key has 32"),
+        ([None], "key 1 in keys or ILMEK_KEYS is a NoneType"),
+        ([NEW, KEY[:16]], "key 2 in keys or ILMEK_KEYS has 16 bytes, and a key has 32"),
         ([BASE64.encode()], "pass it as a str"),
         ([KEY.hex()[:32]], "openssl rand -base64 32"),
         ([f"{BASE64},{BASE64}"], "an item of its own"),

@@ -118,7 +118,7 @@ def test_the_command_names_a_bad_variable(sqlite_url):
     assert "set ILMEK_KEYS" in command.error("db", "rekey")
     assert "ILMEK_KEYS is empty" in command.error("threads", ILMEK_KEYS="")
     line = command.error("threads", ILMEK_KEYS=f"{NEW.hex()},hunter2")
-    assert "key 2 in ILMEK_KEYS has 7 characters" in line
+    assert "key 2 in keys or ILMEK_KEYS has 7 characters" in line
     assert "hunter2" not in line
 
 
