@@ -39,8 +39,11 @@ COLUMNS = [(table, column) for table, columns in ENCRYPTED.items() for column in
 
 class TestWithKeys(CheckpointerSuite):
     @pytest.fixture
-    def checkpointer(self, having):
-        return having(NEW, OLD)
+    def checkpointer(self, having, storage_url):
+        """A plain row would open, so only the tables can show that a kind of write does not encrypt."""
+        yield having(NEW, OLD)
+        for table, column in COLUMNS:
+            assert all(value.startswith(MARK) for (value,), _ in rows_with(storage_url, table, column))
 
 
 def test_each_column_that_is_no_number_is_either_encrypted_or_readable():
