@@ -24,6 +24,7 @@ class ThreadDetails(TypedDict, total=False):
     turn: int  # the number of the one whose work is under way
     stop: bool  # the unfinished work is to wind down
     begun: int  # the scope of a superstep whose tasks may have begun, although the status no longer says so
+    cut_off: str  # a run may have left steps in flight; its lease, if it still held the thread when the stop came
     priority: int
     lane: str  # where workers look for it; see queue/lanes.py
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,9 @@ class Superstep:
         halted: list[Planned] = []
         asleep: list[Planned] = []
         if self._draft.journal.tasks or self._run.dry or self._run.stop.is_asked:
+            if (cut_off := self._run.stop.cut_off) and (unsure := cut_off.add_superstep([s.path for s, _ in runnable])):
+                message = 'a run was cut off before its stop; %d tasks from "%s" on have no record, and may have begun'
+                self._run.log(logging.WARNING, message, len(unsure), unsure[0])
             everyone, runnable = runnable, [(scope, task) for scope, task in runnable if self._must_run(scope)]
             if runnable and len(runnable) + len(self._finished) < len(everyone):
                 halted, asleep = self._still_halted(everyone, runnable)
@@ -107,7 +111,7 @@ class Superstep:
         return False
 
     def _never_begins(self, scope: TaskScope) -> bool:
-        if self._run.stop.has_begun(scope.path):
+        if self._run.stop.replays(scope.path, takes_context=scope.node.takes_context):
             return False
         self._finished[scope.index] = stopped(scope, self._head)
         return True

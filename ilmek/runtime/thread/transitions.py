@@ -22,7 +22,7 @@ from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
 from ilmek.storage.queue.lanes import ASIDE, in_lane, priority_of, written_lane
 from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
-from ilmek.storage.stopping.marks import is_stopped, may_have_begun_tasks, without_stop
+from ilmek.storage.stopping.marks import at_rest, handed_off, without_stop
 from ilmek.storage.streams.endings import commit_cutting_off
 
 _PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.SIGNAL, kinds.JOINED, kinds.CHECKPOINT})
@@ -106,10 +106,9 @@ def _with_marks(draft: Draft, work: Work) -> ThreadRow:
     row = draft.row
     if not draft.head.tasks and work is not Work.CLAIMED:
         return without_stop(row)
-    if work is Work.HANDED_OFF and not is_stopped(row) and may_have_begun_tasks(row, draft.status):
-        is_new = any(each.seq == each.scope for each in draft.checkpoints)
-        return row if is_new else with_details(row, begun=draft.head.checkpoint.scope)
-    return row
+    if work is Work.HANDED_OFF and not any(each.seq == each.scope for each in draft.checkpoints):
+        return handed_off(row, draft.status, draft.head.checkpoint.scope)
+    return at_rest(row) if work in (Work.SETTLED, Work.FAILED) else row
 
 
 def _inbox_rows(draft: Draft, tokens: set[str]) -> list[PauseRow]:

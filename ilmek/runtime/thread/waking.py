@@ -2,15 +2,17 @@
 
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.fold import Journal
-from ilmek.storage.journal.paths import with_callers
+from ilmek.storage.journal.paths import Address, with_callers
+from ilmek.storage.journal.waits import Wait
 
 
 class Waking:
     """A timer, mail or an eager answer wakes its task at once. Other answers do only when no pause is open."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._paused = any(wait.token for wait in journal.open.values())
-        self._waiting = {path for task, _ in journal.open for path in with_callers(task)}
+    def __init__(self, journal: Journal, open_waits: dict[Address, Wait] | None = None) -> None:
+        waits = journal.open if open_waits is None else open_waits
+        self._paused = any(wait.token for wait in waits.values())
+        self._waiting = {path for task, _ in waits for path in with_callers(task)}
         self._woken: set[str] = set()
         self.causes: set[int] = set()  # the `seq` of each entry that wakes a task
         for (task, key), wait in journal.asked.items():

@@ -40,7 +40,7 @@ CommitStep = Callable[[Reservation], Awaitable[EntryRow]]
 
 class BackendStep(Step):
     written_as = "transaction"
-    rolls_back = True
+    rolls_back, must_finish = True, False
 
     def __init__(
         self,

@@ -200,7 +200,7 @@ class Operation(Stoppable, ABC):
                     attempt.setbacks.warn_of_handler(use.key)
                 if not run.lease.is_sure:
                     await run.lease.confirm()
-                use.is_performing = not (run.stop.is_asked and self.meets_stop())
+                use.is_performing = not run.stop.is_asked or await self.may_begin_despite_stop()
                 outcome = await self.perform() if use.is_performing else CUT_SHORT
         except Exception as error:
             if error is attempt.keys.violation:
@@ -211,6 +211,8 @@ class Operation(Stoppable, ABC):
             self.finish(rank)
         finally:
             attempt.end_effect(use)
+            if run.stop.cut_off is not None and (use.is_performing or failure is not None):
+                run.stop.cut_off.note_fresh_result(attempt.task.path)
         if failure is not None:
             await self._wait_turn()
             attempt.setbacks.add(use, Setback(kinds.FAILURE, failure, rank, len(attempt.keys.uses), details))

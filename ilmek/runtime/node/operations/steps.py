@@ -45,7 +45,7 @@ def uuid_of(attempt: Attempt, key: str) -> str:
 
 
 class Step(Operation):
-    what, entry_kinds, has_effect = "a step", kinds.STEP_KINDS, True
+    what, entry_kinds, has_effect, must_finish = "a step", kinds.STEP_KINDS, True, True
     rolls_back = False  # whether the effect is rolled back if its result cannot be stored, as in a transaction
     written_as = "ctx.step"
 

@@ -9,6 +9,7 @@ from ilmek.storage.journal.paths import finishing_key
 
 
 class StoppableStep(Step):
+    must_finish = False
     _is_cut = False  # the stop has cancelled its function
 
     def is_cut_short(self) -> bool:

@@ -18,6 +18,7 @@ class Stoppable(Abandonable):
 
     is_undo: ClassVar[bool] = False
     is_wait: ClassVar[bool] = True  # false for an operation that has no effect and never waits
+    must_finish = False  # an effect that may have happened although it has no record
     _has_met_stop = False  # it was last performed with the stop known
 
     def meets_stop(self) -> bool:
@@ -28,6 +29,17 @@ class Stoppable(Abandonable):
         self._has_met_stop = True
         return self.is_cut_short()
 
+    async def may_begin_despite_stop(self) -> bool:
+        """For an effect. What was left in flight is marked so first, or a second crash would lose sight of it."""
+        if not self.meets_stop():
+            return True
+        if not self.was_left_in_flight():
+            return False
+        task = self.attempt.task
+        task.run.draft.record(task.path, finishing_key(self.use.key), kinds.FINISHING)
+        await task.run.writer.flush()
+        return True
+
     def is_cut_short(self) -> bool:
         """A wait always is. A step is unless the node made it after it had `Stopped`, perhaps in answer to that."""
         keys, use = self.attempt.keys, self.use
@@ -36,6 +48,13 @@ class Stoppable(Abandonable):
         if self.is_undo or finishing_key(use.key) in keys.entries:
             return False
         return keys.stopped_at is None or use.index < keys.stopped_at
+
+    def was_left_in_flight(self) -> bool:
+        """Whether a run that was cut off may have begun its effect."""
+        cut_off = self.attempt.run.stop.cut_off
+        if cut_off is None or self.use.entry is not None or not self.must_finish:
+            return False
+        return cut_off.is_catching_up(self.attempt.task.path)
 
     def note_failed_attempt(self) -> None:
         """The attempt that was in flight at the stop is over, and no other may take its place."""
