@@ -100,7 +100,7 @@ async def test_only_the_steps_that_had_a_place_are_finished(build, on, checkpoin
 
     await cut_off("stop, crash", running(g := build(node)), checkpointer, shop, "b", "c")
     await recover(g, **on)
-    assert sorted(shop.done[:2]) == ["b", "c"]
+    assert sorted(shop.done) == ["b", "c"]
     assert (await kinds_in(checkpointer))["interrupt#0"] == "stopped"
 
 
@@ -130,7 +130,7 @@ async def test_tasks_that_may_have_waited_for_a_place_begin_nothing(on, checkpoi
         await shop.do(name)
 
     builder = graph("g", Log).node("pay", with_steps if takes_context else plain)
-    g = builder.route(START, lambda state: [Send("pay", name) for name in "abcdef"], ["pay"]).compile()
+    g = builder.router(START, lambda state: [Send("pay", name) for name in "abcdef"], ["pay"]).compile()
     await cut_off("crash, stop", running(g, max_concurrency=1), checkpointer, shop, "a")
     assert (await recover(g, **on)).status == "cancelled"
     assert shop.done == ["a"]

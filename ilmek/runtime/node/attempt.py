@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from ilmek.runtime.node.replay.retracing import Retracing
 from ilmek.runtime.node.replay.setbacks import Setbacks
 from ilmek.runtime.node.replay.turns import Turns
 from ilmek.runtime.node.replay.wakeups import Wakeups
-from ilmek.runtime.node.stopping import note_steps_in_flight
+from ilmek.runtime.node.stopping import Told, note_steps_in_flight
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
 from ilmek.runtime.scope.scopes import Halt, RunScope, TaskScope
 from ilmek.storage.journal import kinds
@@ -38,6 +38,8 @@ class Attempt:
     arguments: Callable[["Attempt"], Sequence[object]]
     run_subgraph: RunSubgraph
     body: asyncio.Task[None] | None = None
+    variables: Context | None = None  # the body's context variables
+    told: Told | None = None  # set at the first `Stopped`
     stragglers: tuple[asyncio.Task[Any], ...] = ()  # sync functions that the node no longer awaits
     expecting: int = 0  # replayed operations that wait for the node to cancel them, as it once did
     unwinding: int = 0  # sagas that are running their undos
@@ -118,7 +120,8 @@ class Attempt:
         if not node.can_suspend:
             copy_context().run(next, self._call_node().__await__(), None)  # it never awaits, so it needs no task
             return self._conclude(self._error, None)
-        self.body = self.loop.create_task(self._call_node())
+        self.variables = copy_context()
+        self.body = self.loop.create_task(self._call_node(), context=self.variables)
         timer = None if node.timeout is None else self.loop.call_later(node.timeout, self._time_out)
         self.run.stop.hearers[self] = None
         try:

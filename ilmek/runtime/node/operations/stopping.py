@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from ilmek.errors import Stopped
 from ilmek.runtime.node.operations.giving_up import Abandonable
+from ilmek.runtime.node.stopping import Told
 from ilmek.state import codec_for
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
@@ -41,13 +42,15 @@ class Stoppable(Abandonable):
         return True
 
     def is_cut_short(self) -> bool:
-        """A wait always is. A step is unless the node made it after it had `Stopped`, perhaps in answer to that."""
+        """A wait always is. A step is unless its branch made it after it had `Stopped`, perhaps in answer to that."""
         keys, use = self.attempt.keys, self.use
         if self.is_wait and not self.has_effect:
             return True
         if self.is_undo or finishing_key(use.key) in keys.entries:
             return False
-        return keys.stopped_at is None or use.index < keys.stopped_at
+        if keys.stopped_at is None or use.index < keys.stopped_at:
+            return True
+        return self.attempt.told is None or not self.attempt.told.may_answer_stop(use)
 
     def was_left_in_flight(self) -> bool:
         """Whether a run that was cut off may have begun its effect."""
@@ -93,9 +96,11 @@ class Stoppable(Abandonable):
 
     def _stopped(self, entry: Entry) -> Stopped:
         """Call it as the node gets the exception."""
-        keys = self.attempt.keys
-        if keys.stopped_at is None:
-            keys.stopped_at = len(keys.uses)
+        attempt, made = self.attempt, len(self.attempt.keys.uses)
+        if attempt.told is None:
+            assert attempt.body is not None and attempt.variables is not None
+            attempt.keys.stopped_at, attempt.told = made, Told(attempt.body, attempt.variables, made)
+        attempt.told.add(self.use, made)
         error = Stopped(f'thread "{self.attempt.run.options.thread_id}" was stopped at "{self.use.key}"')
         if entry.value != "null":
             error.text = codec_for(str, _TEXT).decode(entry.value, _TEXT)
