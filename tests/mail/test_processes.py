@@ -153,6 +153,7 @@ async def test_a_thousand_children_are_each_made_once_at_a_linear_cost(request, 
             await checkpointer.deliver(info.thread_id, "go", None)
             if number in kills:
                 await workers.replace_one()
+        await while_it_moves(lambda: count(checkpointer, "child", "done"), children)
         await while_it_moves(lambda: count(checkpointer, "parent", "done"), 1)
         assert (await get_thread(programs.PARENT, **on)).state.log == [str(n**2) for n in range(children)]
         assert await count(checkpointer, "child") == await count(checkpointer, "child", "done") == children
