@@ -158,3 +158,12 @@ async def test_a_backend_with_only_the_port_refuses_by_name():
     for read in (store.threads(labels=ACME), store.pending(actor="clerk"), store.pending(newest_first=True)):
         with pytest.raises(StorageError, match=r"ilmek\.storage\.Tags"):
             await read
+
+
+async def test_an_input_that_waits_does_not_move_the_work_before_it_to_another_tenant(on, checkpointer):
+    g = one_node(lambda state: None)
+    await run(g, labels={"tenant": "acme"}, **on).submit()
+    with pytest.raises(ArgumentError, match="once the earlier work is over"):
+        await run(g, labels={"tenant": "other"}, if_busy="enqueue", **on).submit()
+    await run(g, labels={"tenant": "acme", "plan": "gold"}, if_busy="enqueue", **on).submit()
+    assert (await checkpointer.describe("t")).labels == {"tenant": "acme", "plan": "gold"}

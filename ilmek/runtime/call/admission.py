@@ -38,7 +38,7 @@ class Admission:
         draft, verdict = await self._decide()
         by, labels = self._options.by, self._options.labels
         if (by is not None or labels) and verdict is not Verdict.NOTHING:
-            if not isinstance(self._request, Start):
+            if self.input_waits or not isinstance(self._request, Start):
                 refuse_new_values(draft, labels)
             mark(draft, by, labels)
             # An answer's own entry names its giver, and an input that waits is signed when it begins.

@@ -17,13 +17,13 @@ def sign(draft: Draft, by: str, call: str) -> None:
 
 
 def refuse_new_values(draft: Draft, labels: Mapping[str, str]) -> None:
-    """Only `run` may change a label, so that whoever answers cannot move a thread to their own tenant by accident."""
+    """Only a `run` that begins its work may change a label, so that unfinished work never moves to another tenant."""
     stored = details_of(draft.row).get("labels", {})
     for name, value in labels.items():
         if stored.get(name, value) != value:
             raise ArgumentError(
-                f'thread "{draft.row.thread_id}" has another value for the label "{name}", which only run may change; '
-                "leave the label out, since the thread keeps those that it has. Nothing was stored"
+                f'thread "{draft.row.thread_id}" has another value for the label "{name}", which only run may change, '
+                "once the earlier work is over; leave the label out, since the thread keeps it. Nothing was stored"
             )
 
 
