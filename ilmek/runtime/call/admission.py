@@ -4,6 +4,7 @@ import random
 import time
 from typing import Any
 
+from ilmek.errors import ThreadStateError
 from ilmek.graphs.compiled import Graph
 from ilmek.runtime.call.inputs import read_ahead
 from ilmek.runtime.call.people import mark, refuse_new_values, sign
@@ -20,6 +21,7 @@ from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import retrying
 from ilmek.storage.hints import thread_topic
 from ilmek.storage.journal.dropping import warn_of_dropped_work
+from ilmek.storage.listings import info_of
 from ilmek.storage.rows import ThreadRow
 from ilmek.storage.status import FAILED, status_of
 
@@ -58,6 +60,8 @@ class Admission:
             loaded, draft = await open_thread(self._graph, store, options.thread_id, self.request_id)
             if draft is None:
                 return self._with_request_id(self._request.create(self._graph, options, loaded.now)), Verdict.RUN
+            if options.only_if is not None and not options.only_if(info_of(draft.row, loaded.now)):
+                raise ThreadStateError(f'thread "{options.thread_id}" does not meet only_if, so nothing was stored')
             if loaded.request_seen and not _was_withdrawn(draft, options.request_id):
                 self._request, self.request_id = _Repeat(options.request_id), None
             request = self._request

@@ -150,7 +150,7 @@ class Call:
             draft.publisher = Publisher(draft.store, draft.row)
             self._emitter = self._emitter or Emitter(None)
             self._emitter.published = draft
-        self._start()
+        self._start(draft.row.request_id if runs else None)
         if not runs:
             waits = verdict is Verdict.STORE and draft.journal.pauses(draft.now())
             return self._end(result_of(draft, self._run_id, "interrupted" if waits else None, now=draft.now()))
@@ -196,9 +196,9 @@ class Call:
             return await commit_draft(draft, Work.HANDED_OFF, request_id=request_id, due_at=self._submit.due_at(draft))
         return await commit_draft(draft, Work.CLAIMED, lease=self._run_id, request_id=request_id)
 
-    def _start(self) -> None:
+    def _start(self, request_id: str | None = None) -> None:
         if self._emitter is not None:
-            self._emitter.start(self._run_id, self._options.thread_id)
+            self._emitter.start(self._run_id, self._options.thread_id, request_id)
 
     def _end(self, result: Result[Any] | None) -> Result[Any] | None:
         if self._emitter is not None:

@@ -27,7 +27,7 @@ from ilmek.storage.rows import ThreadRow
 from ilmek.storage.status import status_of
 from ilmek.storage.stopping.marks import is_stopped
 
-_FOR_THE_FIRST_CALL = ("by", "labels", "request_id", "checkpoint_id", "if_busy", "wait")
+_FOR_THE_FIRST_CALL = ("by", "labels", "request_id", "checkpoint_id", "if_busy", "only_if", "wait")
 
 
 async def complete(

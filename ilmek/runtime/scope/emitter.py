@@ -25,10 +25,10 @@ class Emitter:
         self.changed = asyncio.Event()
         self.started = self.ended = False
 
-    def start(self, run_id: str, thread_id: str) -> None:
+    def start(self, run_id: str, thread_id: str, request_id: str | None = None) -> None:
         self._ids = {"run_id": run_id, "thread_id": thread_id}
         self.started = True
-        self.emit("run_start", ())
+        self.emit("run_start", (), request_id=request_id)
         self.changed.set()
 
     def wants(self, type: str) -> bool:

@@ -2,15 +2,17 @@
 
 import difflib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from inspect import iscoroutinefunction
 from typing import Any, Literal, TypedDict, get_args
 
 from ilmek.arguments import checked_count, checked_id, checked_seconds
 from ilmek.errors import ArgumentError
 from ilmek.graphs.compiled import Graph, check_graph
 from ilmek.storage.checkpointer import Checkpointer
+from ilmek.storage.listings import ThreadInfo
 from ilmek.storage.people.actors import Actor, checked_actor, checked_labels
 
 Discard = Literal["never", "failed", "always"]
@@ -38,6 +40,7 @@ class RunOptions(TypedDict, total=False):
     by: str | Actor | None
     labels: Mapping[str, str] | None
     if_busy: IfBusy
+    only_if: Callable[[ThreadInfo], bool] | None
 
 
 _NAMES = RunOptions.__optional_keys__
@@ -61,6 +64,7 @@ class Options:
     by: Actor | None
     labels: Mapping[str, str]
     if_busy: IfBusy
+    only_if: Callable[[ThreadInfo], bool] | None
 
 
 def check_checkpointer(checkpointer: object) -> None:
@@ -84,6 +88,8 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         raise ArgumentError(f'discard must be "never", "failed" or "always", not {discard!r}')
     if (if_busy := given.get("if_busy", "refuse")) not in _IF_BUSY:
         raise ArgumentError(f'if_busy must be "refuse", "enqueue" or "stop", not {if_busy!r}')
+    if (only_if := given.get("only_if")) is not None and (not callable(only_if) or iscoroutinefunction(only_if)):
+        raise ArgumentError("only_if must be a plain function, not an async one, from a ThreadInfo to a bool")
     if (request_id := given.get("request_id")) is not None:
         request_id = checked_id(request_id, "request id")
     if (thread_id := given.get("thread_id")) is None:
@@ -107,6 +113,7 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         by=checked_actor(given.get("by")),
         labels=checked_labels(given.get("labels")),
         if_busy=if_busy,
+        only_if=only_if,
     )
 
 

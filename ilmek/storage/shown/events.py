@@ -48,6 +48,7 @@ class RunStart(_Event):
     """The call was accepted, and its input or answers are committed."""
 
     type: Literal["run_start"] = "run_start"
+    request_id: str | None = None  # of the call whose work this run does, whoever runs it
 
 
 class SuperstepStart(_Event):
