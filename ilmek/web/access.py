@@ -1,18 +1,26 @@
 """What the app serves, and who may see and do what. Every route asks here."""
 
 import hashlib
+import inspect
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
 from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
 
 from ilmek import Actor, ArgumentError, Checkpointer, Graph, Pending, ThreadInfo
-from ilmek.web.problems import Problem
+from ilmek.web.problems import NOT_ACCEPTED, Problem
 from ilmek.web.public import Public
 
 Served = Graph[Any] | Public
+
+# Where a pause's `rejected` begins to quote what a validator raised. Nothing marks the quotation's end.
+_QUOTATION = re.compile(
+    r"(?:(?<=^the answer is not valid: )\w+: |(?<=: |; )(?:Value error|Assertion failed), ).*", re.S
+)
 
 
 class Site:
@@ -26,7 +34,7 @@ class Site:
         if not callable(authenticate):
             raise ArgumentError("authenticate= must be a function that takes the request and gives an Actor or None")
         self.checkpointer = checkpointer
-        self.authenticate = authenticate
+        self._authenticate = authenticate
         self.graphs: dict[str, Graph[Any]] = {}
         self.public: dict[str, Public] = {}
         if isinstance(graphs, Mapping):
@@ -35,6 +43,16 @@ class Site:
             self._add(member)
         if not self.graphs:
             raise ArgumentError("create_app needs at least one graph")
+
+    async def actor_of(self, request: Request) -> Actor:
+        is_async = inspect.iscoroutinefunction(self._authenticate)
+        found = self._authenticate(request) if is_async else await run_in_threadpool(self._authenticate, request)
+        actor = await found if inspect.isawaitable(found) else found
+        if actor is None:
+            raise Problem("unauthenticated")
+        if not isinstance(actor, Actor):
+            raise TypeError(f"authenticate must give an Actor or None, not a {type(actor).__name__}")
+        return actor
 
     def _add(self, member: Served) -> None:
         graph = member.graph if isinstance(member, Public) else member
@@ -118,6 +136,11 @@ class Access:
 
     def may_see(self, pause: Pending) -> bool:
         return self.actor.operator or self.may_answer(pause)
+
+    def shown(self, pause: Pending) -> Pending:
+        if self.actor.operator or pause.rejected is None:
+            return pause
+        return pause.model_copy(update={"rejected": _QUOTATION.sub(NOT_ACCEPTED, pause.rejected)})
 
     def _is_among(self, names: Iterable[str]) -> bool:
         return not {self.actor.id, *self.actor.groups}.isdisjoint(names)

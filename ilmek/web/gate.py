@@ -1,20 +1,18 @@
 """What every request to the API passes through: who sends it and from where, its body's limits, and its errors."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ilmek import Actor, Checkpointer, StorageError
 from ilmek.web.access import Access, Site
+from ilmek.web.numbers import read_json
 from ilmek.web.problems import Problem, problem_of
 
 _LARGEST_BODY = 2**20
@@ -38,7 +36,7 @@ class LimitedRequest(Request):
     async def json(self) -> Any:
         if not hasattr(self, "_json"):
             try:
-                self._json = from_json(await self.body(), allow_inf_nan=False)
+                self._json = read_json(await self.body())
             except ValueError as error:
                 if "recursion limit" in str(error):
                     raise Problem("limit", "The body is nested past the limit of 100 levels.") from None
@@ -78,13 +76,7 @@ class GuardedRoute(OpenRoute):
     """The actor is known before any of the body is read."""
 
     async def identify(self, site: Site, request: Request) -> Actor:
-        is_async = inspect.iscoroutinefunction(site.authenticate)
-        found = site.authenticate(request) if is_async else await run_in_threadpool(site.authenticate, request)
-        actor = await found if inspect.isawaitable(found) else found
-        if actor is None:
-            raise Problem("unauthenticated")
-        if not isinstance(actor, Actor):
-            raise TypeError(f"authenticate must give an Actor or None, not a {type(actor).__name__}")
+        actor = await site.actor_of(request)
         request.state.ilmek_access = Access(site, actor, request.headers.get("idempotency-key") or None)
         return actor
 

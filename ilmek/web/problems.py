@@ -17,6 +17,7 @@ logger = logging.getLogger("ilmek.web")
 
 MEDIA_TYPE = "application/problem+json"
 MOST_MISFITS = 20
+NOT_ACCEPTED = "this value is not accepted"  # in place of what a validator raised, which is for operators
 
 # For each reason, its status and what to say when there is nothing more particular, or the reader may not know it.
 _REASONS = {

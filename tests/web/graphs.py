@@ -99,6 +99,13 @@ async def speak_until_stopped(ctx) -> str:
     await asyncio.Event().wait()
 
 
+async def stumble(ctx, attempts) -> str:
+    await speak(ctx, attempts.pop(0))
+    if attempts:
+        raise ConnectionError
+    return ""
+
+
 async def greet(state, ctx):
     await ctx.step("greet", speak, ctx, ["Hello", ". "])
 
@@ -125,6 +132,13 @@ async def reply(state, ctx):
             await ctx.receive("word")
         elif state.prompt == "ramble":
             await ctx.step("model", speak_until_stopped, ctx, stoppable=True)
+        elif state.prompt == "unassigned":
+            await ctx.interrupt("SECRET question")
+        elif state.prompt.startswith("stumble "):
+            attempts = [list(each) for each in state.prompt.split()[1:]]
+            await ctx.step("model", stumble, ctx, attempts, retry=Retry(5, delay=0))
+        elif state.prompt == "bug":
+            raise RuntimeError("SECRET bug")
         elif state.prompt == "fail":
             await ctx.step("charge", charge)
     except Stopped:

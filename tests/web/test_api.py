@@ -114,7 +114,7 @@ async def test_what_does_not_fit_is_named_by_its_place(starter, assignee, operat
     body = {"input": {"amount": 13, "items": [{"sku": "a", "count": 0}]}}
     errors = problem(await starter.post(RUNS, json=body), 422, "invalid")["errors"]
     assert errors == [
-        {"path": ["amount"], "message": "is not accepted"},
+        {"path": ["amount"], "message": "this value is not accepted"},
         {"path": ["items", 0, "count"], "message": "Input should be greater than 0"},
     ]
     assert "SECRET rule" in problem(await operator.post(RUNS, json=body), 422, "invalid")["detail"]
@@ -140,6 +140,36 @@ async def test_a_second_input_is_refused_or_waits_or_stops_the_first(starter, as
     assert await asked(assignee) != path
     assert (await second("last", if_busy="stop")).status_code == 202
     assert (await starter.reach("done"))["state"] == {"outcome": "last"}
+
+
+async def test_input_never_lands_on_a_thread_that_another_made_and_finished_meanwhile(
+    starter, checkpointer, monkeypatch
+):
+    describe, on = checkpointer.describe, {"thread_id": "t", "checkpointer": checkpointer}
+
+    async def then_another_comes(thread_id):
+        if (found := await describe(thread_id)) is None and thread_id == "t":
+            await ilmek.run(claim, {"amount": 1, "then": "theirs"}, by="stranger", **on)
+        return found
+
+    monkeypatch.setattr(checkpointer, "describe", then_another_comes)
+    problem(await starter.post(RUNS, json={"thread_id": "t", "input": {"amount": 999}}), 404, "unknown")
+    thread = await ilmek.get_thread(claim, **on)
+    assert (thread.status, thread.state.amount) == ("done", 1)
+
+
+async def test_a_stream_ends_when_its_reader_is_signed_out_or_loses_a_right(checkpointer, monkeypatch):
+    monkeypatch.setattr("ilmek.web.api.events.TRUSTED_FOR", 0)
+    session = {}
+    async with serving(create_app(claim, checkpointer, authenticate=lambda _: session["actor"])) as clients:
+        for thread_id, later in (("a", None), ("b", ilmek.Actor("me"))):
+            on, session["actor"] = {"thread_id": thread_id, "checkpointer": checkpointer}, ilmek.Actor("me", (), True)
+            await ilmek.run(claim, {"amount": 1, "then": "x"}, **on)
+            async with clients["nobody"].events(f"/api/threads/{thread_id}/events") as events:
+                await events.through("run_end")
+                session["actor"] = later
+                await ilmek.run(claim, **on)
+                assert await events.next() is None
 
 
 async def test_of_two_people_who_race_for_an_id_one_gets_the_thread(clients, checkpointer):

@@ -1,8 +1,10 @@
 """The chat protocols on the wire. `test_npm_clients.py` has their real clients."""
 
+import asyncio
+
 import pytest
 
-from ilmek import Worker
+from ilmek import Worker, recover
 from ilmek.web import create_app
 from tests.web.graphs import served
 from tests.web.support import authenticate, problem, serving
@@ -112,9 +114,15 @@ async def test_a_new_message_replaces_a_reply_that_is_under_way_or_waits_for_its
     assert (text_of(chunks), only(chunks, "data-state")["data"]) == ("Hello. Well. ", {"said": ["stopped", "next"]})
 
 
-@pytest.mark.parametrize(("first", "status"), [("escalate", "interrupted"), ("listen", "sleeping")])
-async def test_a_new_message_leaves_other_waits_alone(starter, first, status):
+@pytest.mark.parametrize(
+    ("first", "status"), [("escalate", "interrupted"), ("unassigned", "interrupted"), ("listen", "sleeping")]
+)
+async def test_other_waits_are_told_of_and_a_new_message_leaves_them_alone(starter, first, status, caplog):
     chunks = await starter.chat("/chat/talk", said(first))
+    notice = only(chunks, "data-waiting")["data"]
+    assert notice["status"] == status and notice["message"] and "SECRET" not in str(chunks)
+    assert only(await starter.chat("/ag-ui/talk", said("") | {"messages": []}), "CUSTOM")["value"] == notice
+    assert ("assignees=[ctx.started_by]" in caplog.text) == (first == "unassigned")
     assert chunks[-1]["messageMetadata"] == {"status": status} and "FINANCE" not in str(chunks)
     problem(await starter.post("/chat/talk", json=said("next")), 409, "busy")
     assert (await starter.read("/api/threads/t"))["status"] == status
@@ -130,6 +138,58 @@ async def test_a_repeated_message_joins_its_own_reply(starter):
         assert text_of(chunks) == "Hello. Well. On and on"
     assert (await starter.read("/api/threads/t"))["status"] == "running"
     await starter.submit("/api/threads/t/stop")
+
+
+@pytest.mark.parametrize("path", ["/chat/talk", "/ag-ui/talk"])
+async def test_a_repeated_request_gets_its_own_reply_after_later_ones_too(starter, path):
+    requests = [(said("stumble one"), "Hello. Well. one"), (said("stumble two"), "Hello. Well. two")]
+    for _ in range(2):
+        for key, (body, text) in enumerate(requests):
+            assert text_of(await starter.chat(path, body, headers={"Idempotency-Key": str(key)})) == text
+    assert (await starter.read("/api/threads/t"))["state"] == {"said": ["stumble one", "stumble two"]}
+
+
+async def test_a_repeated_approval_gets_its_reply_again(starter):
+    body = responded(only(await starter.chat("/chat/talk", said("tool")), "tool-approval-request"), True)
+    for _ in range(2):
+        assert text_of(await starter.chat("/chat/talk", body, headers={"Idempotency-Key": "1"})) == "Answer: True"
+
+
+async def test_messages_that_come_at_once_during_a_reply_each_run_once(starter):
+    async with starter.events("/chat/talk", "POST", json=said("ramble")) as events:
+        while "On and on" not in (await events.next()).get("delta", ""):
+            pass
+    sent = [starter.chat("/chat/talk", said("stumble a"), headers={"Idempotency-Key": "a"}) for _ in range(3)]
+    assert [text_of(each) for each in await asyncio.gather(*sent)] == ["Hello. Well. a"] * 3
+    assert (await starter.reach("done"))["state"] == {"said": ["stopped", "stumble a"]}
+
+
+async def test_a_message_is_stored_at_once_while_no_worker_ends_the_reply_before(checkpointer):
+    async with serving(create_app(served, checkpointer, authenticate=authenticate, worker=False)) as clients:
+        for text in ("first", "second"):
+            async with clients["starter"].events("/chat/talk", "POST", json=said(text)):
+                pass
+        await recover(served[3].graph, thread_id="t", checkpointer=checkpointer)
+        assert (await clients["starter"].reach("done"))["state"] == {"said": ["second"]}
+
+
+async def test_a_chat_goes_on_after_a_node_that_always_fails(starter):
+    assert only(await starter.chat("/chat/talk", said("bug")), "error")
+    assert text_of(await starter.chat("/chat/talk", said("again"))) == "Hello. Well. "
+
+
+@pytest.mark.parametrize(
+    ("attempts", "parts", "void"),
+    [("Go Good", ["Good"], []), ("Good G Good!", ["Good!"], []), ("Good Great", ["Good", "Great"], ["Good"])],
+)
+async def test_a_step_that_is_tried_again_does_not_repeat_itself(starter, attempts, parts, void):
+    chunks, texts = await starter.chat("/chat/talk", said(f"stumble {attempts}")), {}
+    for each in chunks:
+        if each["type"] == "text-delta":
+            texts[each["id"]] = texts.get(each["id"], "") + each["delta"]
+    assert list(texts.values()) == ["Hello. ", "Well. ", *parts]
+    assert [texts[each["data"]["replaces"]] for each in chunks if each["type"] == "data-retry"] == void
+    assert sorted(each["id"] for each in chunks if each["type"] == "text-end") == sorted(texts)
 
 
 async def test_a_reply_stays_open_through_a_short_timer(starter):

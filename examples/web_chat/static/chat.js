@@ -58,6 +58,8 @@ async function follow(path, body) {
     for await (const chunk of response.status === 200 ? chunksOf(response) : []) {
       if (chunk.type === "text-start") line = add("assistant");
       if (chunk.type === "text-delta") line.append(chunk.delta);
+      if (chunk.type === "data-retry") line.remove(); // the model's request was tried again, and says something else
+      if (chunk.type === "data-waiting") problem.textContent = chunk.data.message;
       if (chunk.type === "error") problem.textContent = chunk.errorText;
     }
     if (await load()) return await follow(`chat/chat/${id}/stream`);

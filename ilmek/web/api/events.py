@@ -1,11 +1,12 @@
 """A thread's events, live."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from typing import Annotated
 
-from fastapi import Header, Query, Response
+from fastapi import Header, Query, Request, Response
 
 import ilmek
 from ilmek import ThreadInfo
@@ -21,11 +22,13 @@ from ilmek.web.public import EVENT_TYPES
 router = guarded_router("threads")
 
 _FIRST_POLL, _RAREST_POLL = 0.1, 2.0  # seconds
+TRUSTED_FOR = 5.0  # seconds after which `authenticate` is asked again, before anything more is sent
 
 
 @router.get("/api/threads/{id}/events", response_class=Response, responses=sse.DOCUMENTED)
 async def stream_events(
     access: Caller,
+    request: Request,
     thread_id: ThreadId,
     after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
     last_event_id: Annotated[int | None, Header(ge=0, lt=2**63, description="It wins over `after`.")] = None,
@@ -36,13 +39,27 @@ async def stream_events(
     if not set(EVENT_TYPES).issuperset(types or ()):
         raise Problem("invalid", f"`type` takes one of {', '.join(EVENT_TYPES)}.")
     if (graph := access.site.graphs.get(info.graph)) is None or not graph.publish:
-        return sse.EventStream(_status_frames(access, info), held)
+        return sse.EventStream(_while_signed_in(access, request, _status_frames(access, info)), held)
     cursor = after if last_event_id is None else last_event_id
     try:
         events = await held.enter_async_context(access.checkpointer.subscribe(thread_id, *types or (), after=cursor))
     except ilmek.LimitError:
         raise Problem("cursor") from None
-    return sse.EventStream(_event_frames(access, events, info.graph), held)
+    return sse.EventStream(_while_signed_in(access, request, _event_frames(access, events, info.graph)), held)
+
+
+async def _while_signed_in(access: Access, request: Request, frames: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A stream may outlive a session, or a right. Its client then reconnects, as whoever it is now."""
+    checked_at = time.monotonic()
+    async for frame in frames:
+        if time.monotonic() - checked_at >= TRUSTED_FOR:
+            try:
+                if await access.site.actor_of(request) != access.actor:
+                    return
+            except Exception:  # the next request meets it too, and is answered for it
+                return
+            checked_at = time.monotonic()
+        yield frame
 
 
 async def _event_frames(access: Access, events: AsyncIterator[Event], graph: str) -> AsyncIterator[bytes]:

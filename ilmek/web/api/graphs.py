@@ -10,7 +10,7 @@ from ilmek import Graph, ThreadCount
 from ilmek.web.access import Access, Caller
 from ilmek.web.api.bodies import REPEATABLE, Strict
 from ilmek.web.api.paging import Page, page_response
-from ilmek.web.api.schemas import input_schema
+from ilmek.web.api.schemas import input_schema, read_input
 from ilmek.web.api.submitting import IfBusy, submit_input
 from ilmek.web.api.views import Accepted, accepted
 from ilmek.web.encoding import json_response
@@ -88,8 +88,8 @@ async def start_run(access: Caller, graph: Segment, body: NewRun | None = None) 
         if not set(limits.input).issuperset(body.input or ()):
             raise Problem("forbidden", f"The input may have only these fields: {', '.join(limits.input) or 'none'}.")
     thread_id = _new_thread_id(access, graph) if body.thread_id is None else body.thread_id
-    labels = None if limits else body.labels or {}
-    return accepted(await submit_input(access, served, thread_id, body.input, labels=labels, if_busy=body.if_busy))
+    input, labels = read_input(served, body.input), None if limits else body.labels or {}
+    return accepted(await submit_input(access, served, thread_id, input, labels=labels, if_busy=body.if_busy))
 
 
 def _new_thread_id(access: Access, graph: str) -> str:

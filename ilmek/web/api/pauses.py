@@ -105,8 +105,8 @@ async def read_pause(access: Caller, token: Segment) -> Response:
 @router.post("/api/pending/{token}", status_code=202, response_model=Accepted, openapi_extra=REPEATABLE)
 async def answer_pause(access: Caller, token: Segment, body: Answer) -> Response:
     """Answer a pause."""
-    _, info = await find_asked(access, token)
-    return accepted(await submit_answers(access, info, {token: body.answer}))
+    pause, info = await find_asked(access, token)
+    return accepted(await submit_answers(access, info, {pause: body.answer}))
 
 
 async def _graph_of(access: Access, thread_id: str) -> str | None:

@@ -8,9 +8,11 @@ from fastapi import Request, Response
 import ilmek
 from ilmek.web.access import Access, Caller
 from ilmek.web.api.bodies import REPEATABLE, Strict
+from ilmek.web.api.schemas import read_input
 from ilmek.web.api.views import Accepted, accepted
 from ilmek.web.encoding import json_response
 from ilmek.web.gate import guarded_router
+from ilmek.web.numbers import with_numbers_for
 from ilmek.web.paths import Segment, ThreadId
 from ilmek.web.problems import Problem
 
@@ -46,8 +48,8 @@ async def send_signal(access: Caller, thread_id: ThreadId, name: Segment, body: 
     if not access.actor.operator:
         await access.operated_thread(thread_id)
     cursor = await _cursor(access, thread_id)
-    request_id = access.request_id("signal", name)
-    await access.checkpointer.deliver(thread_id, name, body.value, request_id=request_id, by=access.actor)
+    request_id, value = access.request_id("signal", name), with_numbers_for(None, body.value)
+    await access.checkpointer.deliver(thread_id, name, value, request_id=request_id, by=access.actor)
     return await _standing(access, thread_id, cursor)
 
 
@@ -87,9 +89,9 @@ async def fork_thread(access: Caller, thread_id: ThreadId, body: Fork) -> Respon
     if body.answers is not None and body.input is not None:
         raise Problem("invalid", "A fork takes `input` or `answers`, and not both.")
     if body.answers is not None:
-        return accepted(await ilmek.resume_keyed(graph, body.answers, **repeatable).submit())
+        return accepted(await ilmek.resume_keyed(graph, with_numbers_for(None, body.answers), **repeatable).submit())
     if body.input is not None:
-        return accepted(await ilmek.run(graph, body.input, **repeatable).submit())
+        return accepted(await ilmek.run(graph, read_input(graph, body.input), **repeatable).submit())
     result = await ilmek.recover(graph, **options).submit()
     if result.status != "queued":
         needed = "`answers` to its questions" if result.pending else "`input`"
@@ -101,7 +103,8 @@ async def fork_thread(access: Caller, thread_id: ThreadId, body: Fork) -> Respon
 async def set_step(access: Caller, thread_id: ThreadId, body: StepResult, request: Request) -> Response:
     """For operators: record a step's result by hand. It runs nothing."""
     graph, deps, on = await _idle_graph(access, thread_id), request.app.state.deps, access.on(thread_id)
-    return accepted(await ilmek.set_step(graph, body.key, body.value, task=body.task, by=access.actor, deps=deps, **on))
+    value = with_numbers_for(None, body.value)
+    return accepted(await ilmek.set_step(graph, body.key, value, task=body.task, by=access.actor, deps=deps, **on))
 
 
 @router.post("/api/threads/{id}/steps/forget", **_ACCEPTS)

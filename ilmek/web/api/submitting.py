@@ -7,6 +7,7 @@ import ilmek
 from ilmek import Graph, JournalEntry, Pending, Result, ThreadInfo
 from ilmek.web.access import Access, no_thread
 from ilmek.web.api.schemas import input_misfits
+from ilmek.web.numbers import with_numbers_for
 from ilmek.web.problems import Misfit, Problem, invalid
 
 IfBusy = Literal["refuse", "enqueue", "stop"]
@@ -26,36 +27,34 @@ async def submit_input(
     labels: Mapping[str, str] | None = None,
     if_busy: IfBusy = "refuse",
 ) -> Result[Any]:
-    info = await access.checkpointer.describe(thread_id)
-    if info is not None and not access.may_read(info):
-        raise no_thread()
+    def is_theirs(found: ThreadInfo) -> bool:
+        if not access.may_read(found):
+            raise no_thread()
+        return True
+
+    # Also asked now, since the library refuses a thread of another graph before it asks, and that would tell of it.
+    is_new = (info := await access.checkpointer.describe(thread_id)) is None or not is_theirs(info)
     public = access.site.public.get(graph.name)
-    if info is None and labels is None and public is not None and public.labels is not None:
+    if is_new and labels is None and public is not None and public.labels is not None:
         labels = public.labels(access.actor)
-    # Someone else may create this id first. Their work must be neither joined nor stopped.
-    is_contested = info is None and not access.actor.operator
     try:
-        result = await ilmek.run(
+        return await ilmek.run(
             graph,
             input,
             by=access.actor,
             labels=labels,
-            if_busy="refuse" if is_contested else if_busy,
+            if_busy=if_busy,
+            only_if=is_theirs,
             request_id=access.request_id("run"),
             **access.on(thread_id),
         ).submit()
     except ilmek.ThreadStateError as error:
-        if is_contested and await access.checkpointer.describe(thread_id) is not None:
-            return await submit_input(access, graph, thread_id, input, if_busy=if_busy)
         raise Problem("busy", str(error) if access.actor.operator else None) from error
     except ilmek.InvalidUpdateError as error:
         limits = access.limits(graph.name)
-        if misfits := input_misfits(graph.state_model, input or {}, limits.input if limits else None, info is None):
+        if misfits := input_misfits(graph.state_model, input or {}, limits.input if limits else None, is_new):
             raise invalid(misfits) from error
         raise
-    if is_contested:
-        await access.thread(thread_id)
-    return result
 
 
 async def find_asked(access: Access, token: str) -> Asked:
@@ -73,9 +72,14 @@ def no_pause() -> Problem:
     return Problem("unknown", "There is no such question, or it is not yours.")
 
 
-async def submit_answers(access: Access, info: ThreadInfo, answers: Mapping[str, object]) -> Result[Any]:
-    """Each token has been through `find_asked`. The library holds everyone to `assignees` and `exclude`."""
-    request_id, on = access.request_id("answer", *sorted(answers)), access.on(info.thread_id)
+def answers_id(access: Access, given: Mapping[Pending, object]) -> str | None:
+    return access.request_id("answer", *sorted(pause.token for pause in given))
+
+
+async def submit_answers(access: Access, info: ThreadInfo, given: Mapping[Pending, object]) -> Result[Any]:
+    """Each pause has been through `find_asked`. The library holds everyone to `assignees` and `exclude`."""
+    answers = {pause.token: with_numbers_for(pause.answer_schema, answer) for pause, answer in given.items()}
+    request_id, on = answers_id(access, given), access.on(info.thread_id)
     try:
         return await ilmek.resume_keyed(
             access.graph_of(info), answers, by=access.actor, request_id=request_id, **on

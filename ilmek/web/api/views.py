@@ -60,7 +60,8 @@ def accepted(outcome: Result[Any] | Thread[Any]) -> Response:
 
 
 def pause_view(access: Access, pause: Pending, graph: str) -> dict[str, Any]:
-    return {**dict(pause), "graph": graph, "can_answer": access.may_answer(pause) and graph in access.site.graphs}
+    can_answer = access.may_answer(pause) and graph in access.site.graphs
+    return {**dict(access.shown(pause)), "graph": graph, "can_answer": can_answer}
 
 
 def pause_views(access: Access, pauses: list[Pending], graph: str) -> list[dict[str, Any]]:

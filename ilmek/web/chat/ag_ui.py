@@ -11,8 +11,9 @@ from ilmek import Pending
 from ilmek.web import sse
 from ilmek.web.access import Caller
 from ilmek.web.api.bodies import REPEATABLE, Items
-from ilmek.web.chat.replies import Chunks, Ending, Protocol, Reply
-from ilmek.web.chat.turns import Conversation, Standing, ToolUse, tool_use_of, verdict
+from ilmek.web.chat.protocol import Chunks, Ending, Protocol
+from ilmek.web.chat.replies import Reply
+from ilmek.web.chat.turns import Conversation, Standing, ToolUse, tool_use_of, under_way, verdict
 from ilmek.web.encoding import encode
 from ilmek.web.gate import guarded_router
 from ilmek.web.paths import Segment
@@ -57,7 +58,7 @@ async def run_ag_ui(access: Caller, graph: Segment, body: AgUiInput) -> Response
     said = [message for message in body.messages if message.role in ("user", "assistant", "tool")]
     if not body.resume and said and said[-1].role == "user":
         return await Reply(conversation, protocol).response(await conversation.say(_text_of(said[-1].content)))
-    standing = await _resume(conversation, body.resume) if body.resume else await conversation.read()
+    standing = await _resume(conversation, body.resume or [])
     return await Reply(conversation, protocol, _open_calls(said)).response(standing)
 
 
@@ -68,15 +69,15 @@ async def _resume(conversation: Conversation, entries: list[AgUiResume]) -> Stan
     for entry in entries:
         pause = await conversation.pause(entry.interrupt_id)
         if entry.status == "resolved":
-            answers[pause.token] = _answer_of(pause, entry.payload)
+            answers[pause] = _answer_of(pause, entry.payload)
         elif pause.token in open_tokens and tool_use_of(pause):
-            answers[pause.token] = False
+            answers[pause] = False
         elif pause.token in open_tokens:
             stops = True
-    standing = await conversation.answer(answers) if answers else thread
+    standing = await conversation.answer(thread, answers)
     if stops:
         await conversation.stop()
-        return await conversation.read()
+        return under_way(await conversation.read())
     return standing
 
 
@@ -131,8 +132,8 @@ class AgUi(Protocol):
         content = result if isinstance(result, str) else encode(result).decode()
         yield {"type": "TOOL_CALL_RESULT", "messageId": str(uuid.uuid4()), "toolCallId": call_id, "content": content}
 
-    def custom(self, payload: object) -> Chunks:
-        yield {"type": "CUSTOM", "name": "custom", "value": payload}
+    def notice(self, name: str, payload: object) -> Chunks:
+        yield {"type": "CUSTOM", "name": name, "value": payload}
 
     def end(self, ending: Ending) -> Chunks:
         if ending.error is not None:

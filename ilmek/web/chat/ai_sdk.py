@@ -8,8 +8,9 @@ from pydantic import BaseModel, Field, StrictBool
 from ilmek.web import sse
 from ilmek.web.access import Caller
 from ilmek.web.api.bodies import REPEATABLE, Items
-from ilmek.web.chat.replies import Chunks, Ending, Protocol, Reply
-from ilmek.web.chat.turns import Conversation, ToolUse, tool_use_of, verdict
+from ilmek.web.chat.protocol import Chunks, Ending, Protocol
+from ilmek.web.chat.replies import Reply
+from ilmek.web.chat.turns import Conversation, ToolUse, tool_use_of, under_way, verdict
 from ilmek.web.gate import guarded_router
 from ilmek.web.paths import Segment, ThreadId
 
@@ -56,14 +57,14 @@ async def send_chat(access: Caller, graph: Segment, body: ChatRequest) -> Respon
     # A client sends a response again until it gets that call's result.
     open_tokens = {pause.token for pause in thread.pending}
     fresh = [each for each in responses if each.id in open_tokens]
-    answers = {(await conversation.pause(token)).token: answer for token, answer in body.answers.items()}
+    answers = {await conversation.pause(token): answer for token, answer in body.answers.items()}
     denied = []
     for response in fresh if fresh or answers else responses:
         pause = await conversation.pause(response.id)
-        answers[pause.token] = verdict(pause, bool(response.approved), response.reason)
+        answers[pause] = verdict(pause, bool(response.approved), response.reason)
         if not response.approved and (use := tool_use_of(pause)):
             denied.append(use.call_id)
-    standing = await conversation.answer(answers) if answers else thread
+    standing = await conversation.answer(thread, answers)
     shown = [part.tool_call_id for part in parts if part.tool_call_id and not (part.state or "").startswith("output")]
     protocol = AiSdk(continues=newest is not None and newest.role == "assistant", denied=denied)
     return await Reply(conversation, protocol, shown).response(standing)
@@ -82,7 +83,7 @@ async def rejoin_chat(access: Caller, graph: Segment, thread_id: ThreadId) -> Re
     if await access.checkpointer.describe(thread_id) is not None:
         thread = await conversation.read()
         if await reply.goes_on(thread.status):
-            return await reply.response(thread, from_start=True)
+            return await reply.response(under_way(thread), from_start=True)
     return Response(status_code=204)
 
 
@@ -120,8 +121,8 @@ class AiSdk(Protocol):
         else:
             yield {"type": "tool-output-available", "toolCallId": call_id, "output": result}
 
-    def custom(self, payload: object) -> Chunks:
-        yield {"type": "data-custom", "data": payload}
+    def notice(self, name: str, payload: object) -> Chunks:
+        yield {"type": f"data-{name}", "data": payload}
 
     def end(self, ending: Ending) -> Chunks:
         for pause in ending.pauses:

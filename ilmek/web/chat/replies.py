@@ -2,67 +2,29 @@
 
 import asyncio
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
-from ilmek import Pending, Thread
+from ilmek import Pending
 from ilmek.events import Event
 from ilmek.web import sse
+from ilmek.web.chat.protocol import Chunks, Ending, Protocol
+from ilmek.web.chat.texts import Texts
 from ilmek.web.chat.turns import Conversation, Standing, ToolUse, tool_use_of
 from ilmek.web.encoding import state_as_json
-from ilmek.web.problems import problem_of
+from ilmek.web.problems import logger, problem_of
 
 UNDER_WAY = ("queued", "running", "stalled")
-_WAITING, _FAILED = ("interrupted", "sleeping"), ("error", "aborted")
+_FAILED = ("error", "aborted")
+_WAITING = {"interrupted": "This is waiting for someone else to answer.", "sleeping": "This will go on later."}
+_FOR_OPERATORS = (
+    'a chat on graph "%s" waits for an operator, since its pause has no assignees; to ask the person in the chat, pass '
+    "assignees=[ctx.started_by] to ctx.interrupt or run_agent"
+)
 _SHORT_SLEEP = timedelta(minutes=1)  # a reply stays open through a timer that is due within this
 _FIRST_LOOK, _RAREST_LOOK = 0.1, 2.0  # seconds without an event, after which the thread itself is read
-
-Chunks = Iterable[dict[str, Any]]
-
-
-class Ending(NamedTuple):
-    status: str
-    pauses: list[Pending]  # those that the reader may answer
-    output: dict[str, Any]
-    error: str | None
-
-
-class Protocol(ABC):
-    """Spells the parts of a reply. No text is open at `end`, and a call comes before its result or its approval."""
-
-    headers: Mapping[str, str] = {}
-    trailer = b""
-
-    def opening(self) -> Chunks:
-        return ()
-
-    def begin(self, reply_id: str) -> Chunks:
-        """`reply_id` is the same for a reader who reconnects."""
-        return ()
-
-    @abstractmethod
-    def text_start(self, id: str) -> Chunks: ...
-
-    @abstractmethod
-    def text(self, id: str, text: str) -> Chunks: ...
-
-    @abstractmethod
-    def text_end(self, id: str) -> Chunks: ...
-
-    @abstractmethod
-    def tool_call(self, use: ToolUse) -> Chunks: ...
-
-    @abstractmethod
-    def tool_result(self, call_id: str, result: object) -> Chunks: ...
-
-    @abstractmethod
-    def custom(self, payload: object) -> Chunks: ...
-
-    @abstractmethod
-    def end(self, ending: Ending) -> Chunks: ...
 
 
 class Reply:
@@ -74,19 +36,18 @@ class Reply:
         self._limits = conversation.access.limits(conversation.graph.name)
         self._shown = set(shown)
         self._calls: dict[str, ToolUse] = {}
-        self._texts: dict[tuple[object, ...], str] = {}  # the open ones' ids, by task and step
+        self._texts = Texts(protocol)
         self._pauses: list[Pending] = []
         self._has_begun = False
 
     async def response(self, standing: Standing, *, from_start: bool = False) -> sse.EventStream:
         """The work under way; with `from_start`, also the runs before it that paused, which are of the same reply."""
         conversation, held, events = self._conversation, AsyncExitStack(), None
-        cursor = standing.start_cursor if isinstance(standing, Thread) else standing.cursor
-        if conversation.graph.publish and await self.goes_on(standing.status):
-            after = 0 if from_start else cursor
+        if conversation.graph.publish and (standing.request_id or await self.goes_on(standing.status)):
+            after = 0 if from_start else standing.cursor
             subscription = conversation.access.checkpointer.subscribe(conversation.thread_id, after=after)
             events = await held.enter_async_context(subscription)
-        return sse.EventStream(self._frames(events, cursor), held, self._protocol.headers)
+        return sse.EventStream(self._frames(events, standing), held, self._protocol.headers)
 
     async def goes_on(self, status: str) -> bool:
         if status != "sleeping":
@@ -94,12 +55,12 @@ class Reply:
         info = await self._conversation.access.thread(self._conversation.thread_id)
         return info.status != "sleeping" or (info.due_at is not None and info.due_at - datetime.now(UTC) < _SHORT_SLEEP)
 
-    async def _frames(self, events: AsyncIterator[Event] | None, cursor: int) -> AsyncIterator[bytes]:
+    async def _frames(self, events: AsyncIterator[Event] | None, standing: Standing) -> AsyncIterator[bytes]:
         for chunk in self._protocol.opening():
             yield sse.frame(chunk)
         try:
             status = None
-            async for event in self._events(events, cursor):
+            async for event in self._events(events, standing):
                 status = event.status if event.type == "run_end" else None
                 if chunks := list(self._tell(event)):
                     yield b"".join(map(sse.frame, chunks))
@@ -108,9 +69,10 @@ class Reply:
             ending = Ending("error", [], {}, problem_of(error, for_operator=self._limits is None).detail)
         yield b"".join(map(sse.frame, self._end(ending))) + self._protocol.trailer
 
-    async def _events(self, events: AsyncIterator[Event] | None, cursor: int) -> AsyncIterator[Event]:
-        """Up to the end of the reply. Those up to `cursor` are held back until it is known which reply they are of."""
+    async def _events(self, events: AsyncIterator[Event] | None, standing: Standing) -> AsyncIterator[Event]:
+        """Up to the reply's end. Those up to the cursor are held back until it is known which reply they are of."""
         earlier: list[Event] = []
+        awaited = standing.request_id
         gap, is_over = _FIRST_LOOK, False
         while True:
             if (event := await _next_event(events, gap)) is None:
@@ -122,11 +84,14 @@ class Reply:
                 if is_over and events is None:
                     return
                 gap = _RAREST_LOOK if is_over else min(gap * 2, _RAREST_LOOK)
-            elif (event.cursor or 0) <= cursor:
+            elif awaited and not (event.type == "run_start" and event.request_id == awaited):
+                continue
+            elif event.cursor <= standing.cursor:
                 earlier.append(event)
                 if event.type == "run_end" and event.status not in _WAITING:
                     earlier.clear()
             else:
+                awaited = None
                 for each in (*earlier, event):
                     yield each
                 earlier.clear()
@@ -137,16 +102,14 @@ class Reply:
         protocol = self._protocol
         yield from self._begin(event.run_id)
         if event.type == "token" and self._may_see("token") and event.text and not event.replayed:
-            if (place := (event.ns, event.task, event.step)) not in self._texts:
-                self._texts[place] = f"{event.run_id}-{event.cursor}"
-                yield from protocol.text_start(self._texts[place])
-            yield from protocol.text(self._texts[place], event.text)
+            yield from self._texts.add(event)
         elif event.type == "custom" and self._may_see("custom") and not event.replayed:
-            yield from protocol.custom(event.payload)
+            yield from protocol.notice("custom", event.payload)
         elif event.type == "tool_call" and self._may_see("tool_call"):
             self._calls[event.call_id] = ToolUse(event.call_id, event.tool, event.args)
             if not event.replayed:
-                yield from self._end_texts(event.ns, event.task, None)
+                yield from self._texts.end_resting(event.ns, event.task)
+                yield from self._texts.end(event.ns, event.task, None)
                 yield from self._show(self._calls[event.call_id])
         elif event.type == "tool_result" and not event.replayed:
             if use := self._calls.pop(event.call_id, None):
@@ -154,15 +117,18 @@ class Reply:
             if event.call_id in self._shown:  # its reader must learn that it is over, if not how
                 self._shown.remove(event.call_id)
                 yield from protocol.tool_result(event.call_id, event.result if self._may_see("tool_result") else None)
+        elif event.type == "step_start":
+            yield from self._texts.begin_step(event.ns, event.task, event.key)
         elif event.type == "step_end":
-            yield from self._end_texts(event.ns, event.task, event.key)
-        elif event.type == "node_end" or event.type == "node_retry":
-            yield from self._end_texts(event.ns, event.task)
+            self._texts.end_step(event.ns, event.task, event.key)
+        elif event.type == "node_end":
+            yield from self._texts.end(event.ns, event.task)
+        elif event.type == "node_retry" or event.type == "node_start":
+            yield from self._texts.end(event.ns, event.task, None)
         elif event.type == "interrupt":
             self._pauses = event.pending
         elif event.type == "run_start":
             self._pauses = []
-            yield from self._end_texts()
 
     async def _ending(self, status: str | None) -> Ending:
         """`status` is that of the run that ended the reply. The thread may have gone on since."""
@@ -172,16 +138,21 @@ class Reply:
         error = None
         if status in _FAILED:
             error = thread.error if self._limits is None and thread.error else "The reply failed."
-        pauses = [pause for pause in self._pauses if conversation.access.may_answer(pause) and not error]
+        access = conversation.access
+        pauses = [access.shown(pause) for pause in self._pauses if access.may_answer(pause) and not error]
+        if self._limits is not None and any(not pause.assignees for pause in self._pauses):
+            logger.warning(_FOR_OPERATORS, conversation.graph.name)
         return Ending(status, pauses, state_as_json(thread.state, conversation.public.output), error)
 
     def _end(self, ending: Ending) -> Iterator[dict[str, Any]]:
         yield from self._begin(str(uuid.uuid4()))
-        yield from self._end_texts()
+        yield from self._texts.end()
         for use in filter(None, map(tool_use_of, ending.pauses)):
             yield from self._show(use)
         for call_id in sorted(self._shown) if ending.status == "done" else ():  # no event has told of their results
             yield from self._protocol.tool_result(call_id, None)
+        if ending.status in _WAITING and not ending.pauses:
+            yield from self._protocol.notice("waiting", {"status": ending.status, "message": _WAITING[ending.status]})
         yield from self._protocol.end(ending)
 
     def _begin(self, reply_id: str) -> Chunks:
@@ -193,10 +164,6 @@ class Reply:
         if use.call_id not in self._shown:
             self._shown.add(use.call_id)
             yield from self._protocol.tool_call(use)
-
-    def _end_texts(self, *within: object) -> Chunks:
-        for place in [place for place in self._texts if place[: len(within)] == within]:
-            yield from self._protocol.text_end(self._texts.pop(place))
 
     def _may_see(self, type: str) -> bool:
         return self._limits is None or type in self._limits.events

@@ -1,18 +1,28 @@
 """What a chat's request asks for: a new message, answers, or only the reply under way."""
 
+import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ilmek
-from ilmek import Pending, Result, Thread
+from ilmek import Pending, Thread
 from ilmek.web.access import Access, no_thread
-from ilmek.web.api.submitting import find_asked, no_pause, submit_answers, submit_input
+from ilmek.web.api.submitting import answers_id, find_asked, no_pause, submit_answers, submit_input
 from ilmek.web.problems import Problem
 from ilmek.web.public import Public
 
-_LONGEST_WIND_DOWN = 30.0  # seconds
 
-Standing = Result[Any] | Thread[Any]
+class Standing(NamedTuple):
+    """Where a reply begins: after `cursor`, and with `request_id` at the first run that works for that request."""
+
+    status: str
+    cursor: int
+    request_id: str | None = None
+
+
+def under_way(thread: Thread[Any]) -> Standing:
+    return Standing(thread.status, thread.start_cursor)
 
 
 class ToolUse(NamedTuple):
@@ -51,15 +61,9 @@ class Conversation:
         self.thread_id = thread_id
         self._message = public.message
 
-    async def find(self) -> Thread[Any] | None:
-        """`None` if there is no such thread, or it is another's."""
-        info = await self.access.checkpointer.describe(self.thread_id)
-        if info is None or not self.access.may_read(info):
-            return None
-        return await ilmek.get_thread(self.graph, **self.access.on(self.thread_id))
-
     async def read(self) -> Thread[Any]:
-        if (thread := await self.find()) is None:
+        await self.access.thread(self.thread_id)
+        if (thread := await ilmek.get_thread(self.graph, **self.access.on(self.thread_id))) is None:
             raise no_thread()
         return thread
 
@@ -67,20 +71,21 @@ class Conversation:
         """A message replaces a reply that is under way, has failed or waits for this actor, and no other work."""
         if not text.strip():
             raise Problem("invalid", "The newest message has no text.")
+        # Each message has a key, by which its reply is told from the one before.
+        access = replace(self.access, idempotency_key=self.access.idempotency_key or str(uuid.uuid4()))
+        request_id, input = access.request_id("run"), self._message(text)
         try:
-            return await self._submit(text)
+            result = await submit_input(access, self.graph, self.thread_id, input)
         except Problem as problem:
             if problem.reason != "busy":
                 raise
-        thread = await self.read()
-        if thread.status == "sleeping" or not all(map(self.access.may_answer, thread.pending)):
-            raise Problem("busy", "This conversation is waiting for someone else. Wait for that, or stop it.")
-        await self.stop()
-        try:
-            await ilmek.wait_thread(self.graph, timeout=_LONGEST_WIND_DOWN, **self.access.on(self.thread_id))
-        except TimeoutError:
-            raise Problem("busy", "The last reply is still ending. Send the message again shortly.") from None
-        return await self._submit(text)
+            thread = await self.read()
+            if thread.status == "sleeping" or not all(map(access.may_answer, thread.pending)):
+                raise Problem("busy", "This conversation is waiting for someone else. Wait, or stop it.") from None
+            result = await submit_input(access, self.graph, self.thread_id, input, if_busy="stop")
+            return Standing(result.status, thread.cursor, request_id)
+        # Only a repeated request finds it otherwise than queued, and its reply may be anywhere in the past.
+        return Standing(result.status, result.cursor if result.status == "queued" else 0, request_id)
 
     async def stop(self) -> None:
         """The thread has been through `read`."""
@@ -93,11 +98,11 @@ class Conversation:
             raise no_pause()
         return pause
 
-    async def answer(self, answers: Mapping[str, object]) -> Standing:
-        """Each token has been through `pause`."""
-        return await submit_answers(self.access, await self.access.thread(self.thread_id), answers)
-
-    async def _submit(self, text: str) -> Standing:
-        result = await submit_input(self.access, self.graph, self.thread_id, self._message(text))
-        # Only a repeated request finds it running, and that one needs the reply from its start.
-        return await self.read() if result.status == "running" else result
+    async def answer(self, thread: Thread[Any], answers: Mapping[Pending, object]) -> Standing:
+        """Each pause has been through `pause`. With none, it gives the reply under way."""
+        if not answers:
+            return under_way(thread)
+        result = await submit_answers(self.access, await self.access.thread(self.thread_id), answers)
+        if {each.token for each in answers}.isdisjoint(each.token for each in thread.pending):  # so it is a repeat
+            return Standing(result.status, 0, answers_id(self.access, answers))
+        return Standing(result.status, result.cursor)
