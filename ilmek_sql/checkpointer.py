@@ -15,14 +15,13 @@ from ilmek.errors import ArgumentError, StorageError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import retrying
 from ilmek.storage.details import DetailedRows
-from ilmek.storage.extensions import Extension, overrides_reading
+from ilmek.storage.extensions import CarriedAttachments, Extension, carried, overrides_reading
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
 from ilmek_sql.client import Client
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
 from ilmek_sql.encryption.keys import checked_keys
 from ilmek_sql.encryption.rows import Encryption
-from ilmek_sql.extensions.attachments import SQLAttachments
 from ilmek_sql.extensions.backlogs import SQLBacklogs
 from ilmek_sql.extensions.batches import SQLRowBatches
 from ilmek_sql.extensions.counts import SQLCounts
@@ -37,7 +36,7 @@ from ilmek_sql.extensions.queue.sqlite import SQLiteQueue
 from ilmek_sql.extensions.tags import SQLTags
 from ilmek_sql.extensions.tails import SQLJournalTails
 from ilmek_sql.queries import pages, statements
-from ilmek_sql.queries.changes import Rows
+from ilmek_sql.queries.changes import Rows, by_shape
 from ilmek_sql.queries.statements import HIGHEST, LOWEST, Values
 from ilmek_sql.queries.tables import tables_in
 from ilmek_sql.queries.thread_rows import DAMAGED, thread_row
@@ -132,7 +131,7 @@ class SQLCheckpointer(Checkpointer):
         tails = () if overrides_reading(self, SQLCheckpointer) else (SQLJournalTails(self._read_state),)
         queue = SQLiteQueue if self._database.dialect == "sqlite" else PostgresQueue
         return (
-            SQLAttachments(self._client, self.lease),
+            CarriedAttachments(self),
             SQLCounts(self._client),
             SQLRowBatches(self._client),
             DetailedRows(),
@@ -213,12 +212,14 @@ class SQLCheckpointer(Checkpointer):
         return int(count)
 
     async def write_transition(self, transition: Transition) -> bool:
-        return await self._client.transition(transition, self.lease)
+        attachments = carried(self, transition.thread.uid, transition.thread.revision)
+        return await self._client.transition(transition, self.lease, by_shape(attachments) if attachments else None)
 
     async def write_append(
         self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None
     ) -> bool:
-        return await self._client.append(uid, lease, entries, checkpoint)
+        changes = by_shape(attachments) if (attachments := carried(self, uid, lease)) else None
+        return await self._client.append(uid, lease, entries, checkpoint, changes)
 
     async def write_renewal(self, uid: int, lease: str) -> bool:
         return await self._client.renew(uid, lease, self.lease)

@@ -6,7 +6,8 @@ out the backend's implementation. A change to such storage that must commit toge
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, Transition
@@ -61,3 +62,50 @@ class JournalTails(Extension):
 def overrides_reading(backend: object, built_in: Any) -> bool:
     """Whether a subclass has its own `read_state`, say to decrypt. The base's `JournalTails` would bypass it."""
     return getattr(getattr(backend, "read_state", None), "__func__", None) is not built_in.read_state
+
+
+_carried: ContextVar[tuple[object, tuple[int, object], Sequence[Attachment]]] = ContextVar("ilmek_attachments")
+
+
+class CarriedAttachments(Attachments):
+    """For a backend whose own two writes ask for `carried`.
+
+    A subclass may override those, say to encrypt or to audit. So every write goes through them, with their released
+    arguments, and its attachments reach the base class beside it.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    async def write_transition(self, transition: Transition, attachments: Sequence[Attachment]) -> bool:
+        write = transition.thread.uid, transition.thread.revision
+        return await self._carry(write, attachments, self._backend.write_transition, transition)
+
+    async def write_append(
+        self,
+        uid: int,
+        lease: str,
+        entries: Sequence[EntryRow],
+        checkpoint: CheckpointRow | None,
+        attachments: Sequence[Attachment],
+    ) -> bool:
+        return await self._carry((uid, lease), attachments, self._backend.write_append, uid, lease, entries, checkpoint)
+
+    async def _carry(
+        self,
+        write: tuple[int, object],
+        attachments: Sequence[Attachment],
+        method: Callable[..., Awaitable[bool]],
+        *args: object,
+    ) -> bool:
+        token = _carried.set((self._backend, write, attachments))
+        try:
+            return await method(*args)
+        finally:
+            _carried.reset(token)
+
+
+def carried(backend: object, uid: int, guard: object) -> Sequence[Attachment]:
+    """The attachments of the write that has this lease or revision. An override may make other writes meanwhile."""
+    found = _carried.get(None)
+    return found[2] if found is not None and found[0] is backend and found[1] == (uid, guard) else ()

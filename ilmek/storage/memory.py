@@ -13,7 +13,7 @@ from typing import TypeVar
 from ilmek.aio import Courtesy
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.details import DetailedRows
-from ilmek.storage.extensions import Attachment, Attachments, Extension, JournalTails, overrides_reading
+from ilmek.storage.extensions import Attachment, CarriedAttachments, Extension, JournalTails, carried, overrides_reading
 from ilmek.storage.hints import HintRelay
 from ilmek.storage.mail.memory import MemoryInputs, MemoryMailboxes, MemoryParents
 from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
@@ -82,7 +82,7 @@ class InMemoryCheckpointer(Checkpointer):
         tails = () if overrides_reading(self, InMemoryCheckpointer) else (_JournalTails(self),)
         mail = self._mailboxes, self._inputs, self._parents
         return (
-            _Attachments(self),
+            CarriedAttachments(self),
             DetailedRows(),
             HintRelay(),
             self._events,
@@ -179,7 +179,7 @@ class InMemoryCheckpointer(Checkpointer):
             return thread.count_before(before) if thread else 0
 
     async def write_transition(self, transition: Transition) -> bool:
-        return self._transition(transition, ())
+        return self._transition(transition, carried(self, transition.thread.uid, transition.thread.revision))
 
     def _transition(self, transition: Transition, attachments: Sequence[Attachment]) -> bool:
         row = transition.thread
@@ -213,22 +213,12 @@ class InMemoryCheckpointer(Checkpointer):
     ) -> bool:
         if (thread := self._by_uid.get(uid)) is None or thread.courtesy.is_due():
             await asyncio.sleep(0)  # let other tasks run, as they would with a database
-        return self._append(uid, lease, entries, checkpoint, ())
-
-    def _append(
-        self,
-        uid: int,
-        lease: str,
-        entries: Sequence[EntryRow],
-        checkpoint: CheckpointRow | None,
-        attachments: Sequence[Attachment],
-    ) -> bool:
         with self._lock:
             thread = self._by_uid.get(uid)
             if thread is None or thread.row.lease != lease:
                 return False
             thread.add(entries, (checkpoint,) if checkpoint else ())
-            if attachments:
+            if attachments := carried(self, uid, lease):
                 _apply(attachments)
             return True
 
@@ -290,25 +280,6 @@ class MemoryAttachment(Attachment):
     """`apply` is called under the backend's lock once the write is accepted, and must not fail."""
 
     apply: Callable[[], object]
-
-
-class _Attachments(Attachments):
-    def __init__(self, backend: InMemoryCheckpointer) -> None:
-        self._backend = backend
-
-    async def write_transition(self, transition: Transition, attachments: Sequence[Attachment]) -> bool:
-        return self._backend._transition(transition, attachments)
-
-    async def write_append(
-        self,
-        uid: int,
-        lease: str,
-        entries: Sequence[EntryRow],
-        checkpoint: CheckpointRow | None,
-        attachments: Sequence[Attachment],
-    ) -> bool:
-        await asyncio.sleep(0)
-        return self._backend._append(uid, lease, entries, checkpoint, attachments)
 
 
 class _JournalTails(JournalTails):
