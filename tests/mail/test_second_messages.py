@@ -150,6 +150,12 @@ async def test_inputs_survive_a_stop(say, begin, checkpointer):
     assert [(await each).status for each in (first, second)] == ["cancelled", "done"]
 
 
+async def test_a_message_after_the_stop_button_needs_no_worker(say, checkpointer):
+    await say("ask")
+    await checkpointer.stop("t")
+    assert (await say("1")).state.log == ["ask", "ask stopped", "1", "1!"]
+
+
 @pytest.mark.parametrize(("if_busy", "order"), [("refuse", "21"), ("enqueue", "12")])
 async def test_inputs_survive_a_discard(say, on, shop, if_busy, order):
     await say("ask")

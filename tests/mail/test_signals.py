@@ -378,3 +378,40 @@ async def test_what_cannot_work_is_refused_by_name():
     for call in (old.deliver("t", "n", 1), run(one_node(receive_one), checkpointer=old)):
         with pytest.raises(ilmek.StorageError, match="with mailboxes"):
             await call
+
+
+async def test_expire_spares_a_finished_thread_while_a_newer_signal_waits(on, checkpointer, clock):
+    await run(one_node(lambda state: None), **on)
+    clock.advance(100)
+    await checkpointer.deliver("t", "n", "for its next run")
+    assert (await checkpointer.expire(50), await in_mailbox(checkpointer)) == (0, ["for its next run"])
+    clock.advance(100)
+    assert (await checkpointer.expire(50), await in_mailbox(checkpointer)) == (1, [])
+
+
+async def test_a_signal_that_a_stopped_task_had_taken_is_logged(build, on, checkpointer, caplog):
+    await checkpointer.deliver("t", "n", "paid")
+    await run(g := build(receive_two), **on)
+    await checkpointer.stop("t")
+    assert (await recover(g, **on)).state.log == []
+    assert caplog.text.count('a stop dropped work that had taken signals, which stay spent: "signal:n#0"') == 1
+
+
+async def test_bytes_in_a_model_come_back_the_same_or_are_refused(on, checkpointer):
+    class Scan(BaseModel):
+        image: bytes
+
+    class Encoded(Scan, val_json_bytes="base64", ser_json_bytes="base64"):
+        pass
+
+    got = []
+
+    async def node(state, ctx):
+        got.extend([await ctx.receive("n", value_type=each) for each in (Scan, Encoded, bytes)])
+
+    with pytest.raises(ilmek.SerializationError, match="not UTF-8"):
+        await checkpointer.deliver("t", "n", Scan(image=b"\xff"))
+    for value in (sent := [Scan(image=b"text"), Encoded(image=b"\xff"), b"\xff"]):
+        await checkpointer.deliver("t", "n", value)
+    await run(one_node(node), **on)
+    assert got == sent

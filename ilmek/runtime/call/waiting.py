@@ -44,7 +44,7 @@ async def complete(
             number = await retrying(store, inputs.inputs_of(store).find_input, draft.row.uid, request_id)
         if number is not None:
             waiter = _Waiter(graph, store, draft.row, number, _for_later(options, draft.row), emitter)
-            result = await waiter.wait(winds_down=call.options.if_busy == "stop")
+            result = await waiter.wait()
         _announce(emitter, result)
     elif type(request) is Recover and request.max_crashes is None and emitter is None:  # a stream shows one run
         while draft is not None and draft.status == "queued" and is_between_turns(draft):
@@ -78,7 +78,8 @@ class _Waiter:
     options: Mapping[str, Any]
     emitter: Emitter | None
 
-    async def wait(self, *, winds_down: bool) -> Result[Any]:
+    async def wait(self) -> Result[Any]:
+        wound_down_at = 0  # the thread's revision
         store, hints = self.store, local_of(self.store).hints
         async with hints.waiting(thread_topic(self.thread.thread_id)) as hint:
             while True:
@@ -88,8 +89,8 @@ class _Waiter:
                 if not inputs.is_unsettled(row, self.number):
                     return await self._as_it_ended(row)
                 status = status_of(row, now)
-                if winds_down and status in ("queued", "stalled") and is_stopped(row):
-                    winds_down = False
+                if status in ("queued", "stalled") and is_stopped(row) and row.revision != wound_down_at:
+                    wound_down_at = row.revision
                     await self._wind_down()
                     continue
                 if status not in ("queued", "running"):

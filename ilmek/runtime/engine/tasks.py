@@ -16,6 +16,7 @@ from ilmek.runtime.scope.scopes import DryRun, Halt, TaskScope
 from ilmek.runtime.scope.tracing import NO_SPAN, span
 from ilmek.runtime.thread.head import Head
 from ilmek.state import Writes
+from ilmek.storage.journal.dropping import warn_of_spent_signals
 from ilmek.storage.journal.paths import owner_key
 
 
@@ -105,6 +106,8 @@ async def _attempt(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSu
     except Exception as error:
         if not ends_as_stopped(attempt, error):
             raise
+        if scope.run.dry is None:
+            warn_of_spent_signals(scope.run.draft.journal, scope.run.options.thread_id, "a stop", [scope.path])
         return stopped(scope, head)
     if isinstance(returned, Halt):
         return returned

@@ -149,7 +149,7 @@ async def leave_to_others(draft: Draft, lease: str) -> None:
             now, row, *_ = await retrying(store, store.read_thread, thread_id)
             if row is None or row.lease != lease:
                 return
-            row = with_details(row, begun=draft.head.checkpoint.scope, lane=ASIDE)
+            row = with_details(handed_off(row, "running", draft.head.checkpoint.scope), lane=ASIDE)
             queued = next_revision(row, status="queued", lease=None, due_at=now, updated_at=now)
             if await commit_cutting_off(store, Transition(queued), now, by_run=True):
                 return

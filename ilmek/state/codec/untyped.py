@@ -99,6 +99,11 @@ def _form(value: Any, where: str, steps: tuple[object, ...], aliases: bool) -> A
     if not aliases:
         return from_json(text)
     form = _as_answer(text, place)
+    if f'"{KEY}":["bytes",' in text and codec.decode(to_json(form).decode(), place) != decoded:
+        raise SerializationError(
+            f"{place} holds bytes that are not UTF-8, and would come back as other bytes; "
+            'give the model ser_json_bytes="base64" and val_json_bytes="base64"'
+        )
     return form if codec.shape.writes_aliases else _aliased(decoded, form)
 
 

@@ -68,6 +68,14 @@ async def expire_signals(port: Port, age: int) -> None:
             await retrying(port, mailboxes.drop_unclaimed, thread_id, until=now - age)
 
 
+async def has_mail_since(port: Port, thread_id: str, time: int) -> bool:
+    """Such a signal may be meant for the thread's next run. It would be kept even if there were no thread."""
+    if (mailboxes := port.extension(Mailboxes)) is None:
+        return False
+    _, rows = await retrying(port, mailboxes.read_mailbox, thread_id, set_aside=False, limit=MAX_SIGNALS)
+    return any(row.at > time for row in rows)
+
+
 async def drop_unclaimed_signals(port: Port, thread_id: str) -> None:
     if (mailboxes := port.extension(Mailboxes)) is not None:
         await retrying(port, mailboxes.drop_unclaimed, thread_id, until=2**63 - 1)

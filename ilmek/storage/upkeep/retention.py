@@ -7,6 +7,7 @@ from ilmek.storage.children.parents import parent_of
 from ilmek.storage.commits import required, retrying
 from ilmek.storage.damage import reading
 from ilmek.storage.deltas import as_snapshot, with_tasks
+from ilmek.storage.mail.signals import has_mail_since
 from ilmek.storage.people.records import ANSWER_KINDS, PauseRecords
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow
@@ -31,7 +32,9 @@ async def expired_threads(port: Port, age: int) -> AsyncIterator[ThreadRow]:
         async for now, row in every_thread(port, status):
             if row.created_at > now - age:
                 break  # the rest were made later still
-            if row.updated_at <= now - age and not await _may_be_joined(port, row):
+            if row.updated_at > now - age or await _may_be_joined(port, row):
+                continue
+            if not await has_mail_since(port, row.thread_id, now - age):
                 yield row
 
 
