@@ -156,6 +156,16 @@ async def test_a_message_after_the_stop_button_needs_no_worker(say, checkpointer
     assert (await say("1")).state.log == ["ask", "ask stopped", "1", "1!"]
 
 
+async def test_a_turn_that_a_fork_cut_off_gives_the_state_that_it_had_reached(say, on):
+    first = await say("0")
+    await say("1").submit()
+    await say("ask", request_id="ask").submit()
+    await recover(CHAT, **on)
+    await say("other", if_busy="refuse", checkpoint_id=first.checkpoint_id)
+    repeated = await say("ask", request_id="ask")
+    assert (repeated.status, repeated.state.log) == ("cancelled", ["0", "0!", "1", "1!", "ask"])
+
+
 @pytest.mark.parametrize(("if_busy", "order"), [("refuse", "21"), ("enqueue", "12")])
 async def test_inputs_survive_a_discard(say, on, shop, if_busy, order):
     await say("ask")

@@ -46,7 +46,8 @@ def end_turn(draft: Draft) -> None:
     """Call it before new input takes the place of the work before."""
     if "turn" in details_of(draft.row) and draft.store is not None:
         outcome = "cancelled" if draft.head.tasks or draft.fork is not None else "done"
-        draft.row, attachments = inputs.ending_turn(draft.store, draft.row, outcome, draft.head.checkpoint.seq)
+        reached = draft.head.checkpoint.seq if draft.fork is None else draft.fork.seq - 1  # on its own branch
+        draft.row, attachments = inputs.ending_turn(draft.store, draft.row, outcome, reached)
         draft.attachments += attachments
 
 
