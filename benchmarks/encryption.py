@@ -1,5 +1,6 @@
 """What `keys` add to each workload."""
 
+import gc
 import os
 import statistics
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ async def measure(plain_url: str, keyed_url: str, workloads: Sequence[str], pair
                 await getattr(engine, name)(_WARM_UP)
             for pair in range(pairs):
                 for engine in (plain, keyed) if pair % 2 else (keyed, plain):
+                    gc.collect()  # or a full collection may keep falling on the same side
                     times[engine].append(await getattr(engine, name)(SIZES[name]) / SIZES[name] * 1000)
             ratios = [ours / base for base, ours in zip(*times.values(), strict=True)]
             figures[name] = list(map(statistics.median, (*times.values(), ratios)))

@@ -60,11 +60,13 @@ class Encryption:
         return dict(zip(row, self._sealed(_layout(table, tuple(row)), list(row.values())), strict=True))
 
     def seal_transition(self, transition: Transition) -> Transition:
-        thread, checkpoints, entries, opened, *rest = transition
+        thread, checkpoints, entries, opened = transition[:4]
         if thread.error:
             thread = thread._replace(error=self.cipher.seal(thread.error, _ERROR_PLACE.format(*thread)))
-        parts = ([self.seal(row, thread.uid) for row in rows] for rows in (checkpoints, entries, opened))  # type: ignore[type-var]
-        return Transition._make((thread, *parts, *rest))
+        checkpoints = checkpoints and [self.seal(row, thread.uid) for row in checkpoints]
+        entries = entries and [self.seal(row, thread.uid) for row in entries]
+        opened = opened and [self.seal(row) for row in opened]
+        return new_row(Transition, (thread, checkpoints, entries, opened, *transition[4:]))
 
     def seal_changes(self, changes: Changes) -> Changes:
         """A change that only clears a value need not know the columns that it is bound to."""
