@@ -16,7 +16,7 @@ def test_no_source_folder_has_more_than_13_modules():
     assert {folder: count for folder, count in counts.items() if count > 13} == {}
 
 
-def test_every_path_that_the_architecture_names_exists():
+def test_the_architecture_names_every_folder_and_only_paths_that_exist():
     """A path is from the root, from the runtime, or from the folder of an earlier path on its line."""
     found, missing = [], []
     for line in PAGE.splitlines():
@@ -28,4 +28,5 @@ def test_every_path_that_the_architecture_names_exists():
             else:
                 missing.append(name)
     assert missing == []
+    assert FOLDERS - set(found) == set()
     assert ROOT / "ilmek" / "runtime" / "node" / "operations" / "waits.py" in found
