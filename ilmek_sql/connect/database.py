@@ -94,6 +94,14 @@ class Database:
 
     async def connect(self) -> Any:
         """A new asyncpg or aiosqlite connection, which the caller closes."""
+        forks_before, connection = forks.count(), await self._connect()
+        if self.dialect == "sqlite" or forks.count() == forks_before:
+            return connection
+        # The child has the socket, and could not know to let go. Once only, or frequent forks would keep us out.
+        connection.terminate()
+        return await self._connect()
+
+    async def _connect(self) -> Any:
         opening = greenlet_spawn(self._check_out, self._template.pool.recreate())
         pooled = await self._uninterrupted(opening, undo=lambda pooled: greenlet_spawn(pooled.invalidate))
         connection = pooled.driver_connection

@@ -42,6 +42,7 @@ class _Process:
         self.one_fork_at_a_time = threading.RLock()
         self.changed = threading.Condition()
         self.is_forking = False
+        self.forks = 0
         self.uses: list[_Use] = []
         self.connections: WeakSet[Reopens] = WeakSet()
         self.sockets: WeakSet[Any] = WeakSet()
@@ -70,6 +71,11 @@ def detach_in_child(connection: Any) -> None:
     """Have a forked child let go of this asyncpg connection's socket."""
     with _process.changed:
         _process.sockets.add(connection)
+
+
+def count() -> int:
+    """How many times this process has forked."""
+    return _process.forks
 
 
 def keep_inherited(thing: object) -> None:
@@ -113,6 +119,7 @@ def _before_fork() -> None:
     process.one_fork_at_a_time.acquire()
     with process.changed:
         process.is_forking = True
+        process.forks += 1
         # This thread's own uses cannot end while it waits here.
         process.changed.wait_for(lambda: all(use.thread == forking for use in process.uses), _WAIT_FOR_USES)
         process.left_open = {use.path for use in process.uses}
