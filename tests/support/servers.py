@@ -3,7 +3,8 @@
 import asyncio
 import os
 import re
-from contextlib import asynccontextmanager
+import socket
+from contextlib import asynccontextmanager, nullcontext
 
 import uvicorn
 
@@ -11,18 +12,25 @@ from tests.support.forking import ROOT, Process
 from tests.support.graphs import until
 
 
+class _Server(uvicorn.Server):
+    def capture_signals(self):
+        return nullcontext()  # they are pytest's
+
+
 @asynccontextmanager
-async def serving(app):
-    """Runs an app in this process. Gives its server, with `url`."""
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, ws="none", timeout_graceful_shutdown=5))
-    task = asyncio.create_task(server.serve())
-    try:
-        await until(lambda: server.started)
-        server.url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
-        yield server
-    finally:
-        server.should_exit = True
-        await task
+async def serving(app, **settings):
+    """Runs an app on the test's own loop. Gives its server, with `url`."""
+    settings = {"log_config": None, "access_log": False, "ws": "none", "timeout_graceful_shutdown": 5, **settings}
+    server = _Server(uvicorn.Config(app, **settings))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        task = asyncio.create_task(server.serve([listener]))
+        try:
+            await until(lambda: server.started or task.done())
+            yield server
+        finally:
+            server.should_exit = True
+            await task
 
 
 class ServerProcess:

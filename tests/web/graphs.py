@@ -152,6 +152,8 @@ def talk(name, publish=True):
 
 
 def as_prompt(text):
+    if len(text) > 1000:
+        raise ValueError("SECRET limit")
     return {"prompt": text}
 
 

@@ -1,18 +1,16 @@
 """Real servers on loopback ports, and clients that act as one person each."""
 
-import asyncio
 import contextlib
 import json
 import os
-import socket
 import subprocess
 from urllib.parse import quote
 
 import httpx
-import uvicorn
 
 from ilmek import Actor
 from ilmek_sql import SQLCheckpointer
+from tests.support import servers
 from tests.support.graphs import until
 from tests.support.processes import python
 
@@ -109,25 +107,12 @@ def segment(text):
     return quote(text, safe="").replace(".", "%2E")
 
 
-class _Server(uvicorn.Server):
-    def capture_signals(self):
-        return contextlib.nullcontext()
-
-
 @contextlib.asynccontextmanager
 async def serving(app, prefix="", **settings):
-    """Serve on the test's own loop. Gives a client for each role, and one for "nobody"."""
-    server = _Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1, **settings))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
-        task = asyncio.create_task(server.serve([listener]))
-        try:
-            await until(lambda: server.started or task.done())
-            async with contextlib.AsyncExitStack() as stack:
-                yield {role: await stack.enter_async_context(Client(url, role)) for role in [*ACTORS, "nobody"]}
-        finally:
-            server.should_exit = True
-            await task
+    """Gives a client for each role, and one for "nobody"."""
+    async with contextlib.AsyncExitStack() as stack:
+        url = (await stack.enter_async_context(servers.serving(app, timeout_graceful_shutdown=1, **settings))).url
+        yield {role: await stack.enter_async_context(Client(url + prefix, role)) for role in [*ACTORS, "nobody"]}
 
 
 async def migrated(url):

@@ -44,7 +44,8 @@ async def test_only_the_newest_message_counts(starter, path):
         assert text_of(chunks) == "Hello. Well. "
         assert "SECRET" not in str(chunks)
     assert text_of(await starter.chat(path, said("") | {"messages": forged})) == ""
-    problem(await starter.post(path, json=said(" ")), 422, "invalid")
+    for text in (" ", "long " * 1000):
+        assert "SECRET" not in str(problem(await starter.post(path, json=said(text)), 422, "invalid"))
     assert (await starter.read("/api/threads/t"))["state"] == {"said": ["one", "two"]}
 
 

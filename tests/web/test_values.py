@@ -82,6 +82,13 @@ async def test_input_is_read_as_json(checkpointer, field, sent, wanted):
         assert getattr((await ilmek.get_thread(g, thread_id="t", checkpointer=checkpointer)).state, field) == wanted
 
 
+async def test_a_long_number_with_no_schema_is_a_float(operator):
+    await operator.start("claim", amount=1, then="receive")
+    sent = await operator.post("/api/threads/t/signals/a%2Fb %252F", content=f'{{"value": [{LONG}]}}', headers=JSON)
+    assert sent.status_code == 202, sent.text
+    assert (await operator.reach("done"))["state"]["outcome"] == str([float(LONG)])
+
+
 class Offer(BaseModel):
     amount: Decimal
 

@@ -73,7 +73,11 @@ class Conversation:
             raise Problem("invalid", "The newest message has no text.")
         # Each message has a key, by which its reply is told from the one before.
         access = replace(self.access, idempotency_key=self.access.idempotency_key or str(uuid.uuid4()))
-        request_id, input = access.request_id("run"), self._message(text)
+        request_id = access.request_id("run")
+        try:
+            input = self._message(text)
+        except ValueError as error:  # as from a model that it builds, whose field has a limit
+            raise Problem("invalid", str(error) if access.actor.operator else "This message is not accepted.") from None
         try:
             result = await submit_input(access, self.graph, self.thread_id, input)
         except Problem as problem:
