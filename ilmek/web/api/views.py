@@ -51,6 +51,7 @@ class ThreadSummary(TypedDict):
     created_at: datetime
     updated_at: datetime
     due_at: datetime | None
+    priority: int
     started_by: str | None
     labels: dict[str, str]
 
