@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from ilmek import aio
+from ilmek.storage import DetailedRows
 from ilmek_sql import SQLCheckpointer
 from tests.faults.tap import Tap
 from tests.support.clock import own_time_functions
@@ -89,6 +90,9 @@ class _Instant(Tap):
     def __init__(self, backend, loop, postgres):
         super().__init__(backend)
         self._loop, self._postgres = loop, postgres
+
+    def extensions(self):
+        return (DetailedRows(),)
 
     async def _forward(self, name, args, kwargs):
         if self._postgres:
