@@ -1,4 +1,4 @@
-"""Record the oldest code that runs on each revision, and make a thread's lease part of a key."""
+"""Add what open threads and the queue store, and record the oldest code that runs on each revision."""
 
 import sqlalchemy as sa
 from alembic import op
