@@ -12,8 +12,9 @@ from ilmek.runtime.call.repairs import Target, encode_by_hand, find_step, make_r
 from ilmek.runtime.call.requests import busy
 from ilmek.runtime.scope.options import checked_thread, read_options
 from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.leases.takeovers import fence_out
 from ilmek.runtime.thread.opening import adopt, open_thread
-from ilmek.runtime.thread.transitions import commit_draft, fence_out
+from ilmek.runtime.thread.transitions import commit_draft
 from ilmek.runtime.thread.views import thread_of
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.journal import kinds

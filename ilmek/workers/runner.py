@@ -16,8 +16,8 @@ from ilmek.metrics.instruments import current_metrics
 from ilmek.results import Result
 from ilmek.runtime.api import recover_claimed, recover_if_due
 from ilmek.runtime.scope.options import RunOptions, check_checkpointer, read_options
+from ilmek.runtime.thread.leases.takeovers import fence_out
 from ilmek.runtime.thread.opening import open_thread
-from ilmek.runtime.thread.transitions import fence_out
 from ilmek.runtime.thread.versions import IncompatibleSubgraphError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import commit, next_revision, read_state, required, retrying

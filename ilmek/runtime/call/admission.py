@@ -14,8 +14,8 @@ from ilmek.runtime.call.second_messages import Enqueue
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.forks import open_fork
+from ilmek.runtime.thread.leases.takeovers import fence_out
 from ilmek.runtime.thread.opening import open_thread
-from ilmek.runtime.thread.transitions import fence_out
 from ilmek.runtime.thread.views import head_id
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.commits import retrying

@@ -28,7 +28,7 @@ from ilmek.runtime.scope.options import Options, read_options
 from ilmek.runtime.scope.scopes import RunScope
 from ilmek.runtime.scope.tracing import current_tracer, span
 from ilmek.runtime.thread.draft import Draft
-from ilmek.runtime.thread.lease import Lease
+from ilmek.runtime.thread.leases.lease import Lease
 from ilmek.runtime.thread.publishing.publisher import Publisher
 from ilmek.runtime.thread.transitions import commit_draft
 from ilmek.runtime.thread.views import result_of

@@ -12,7 +12,7 @@ from ilmek.runtime.engine.subgraphs import run_subgraph
 from ilmek.runtime.engine.superstep import Folded
 from ilmek.runtime.node.failures.summaries import summary_of, traceback_of
 from ilmek.runtime.scope.scopes import Blame, GraphScope, Halt, RunScope
-from ilmek.runtime.thread.transitions import leave_to_others
+from ilmek.runtime.thread.leases.takeovers import leave_to_others
 from ilmek.runtime.thread.versions import IncompatibleSubgraphError
 from ilmek.runtime.thread.views import head_id, result_of
 from ilmek.runtime.thread.waits import open_waits

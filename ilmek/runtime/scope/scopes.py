@@ -13,7 +13,7 @@ from ilmek.runtime.scope.load import Load
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.head import Head
-from ilmek.runtime.thread.lease import Lease
+from ilmek.runtime.thread.leases.lease import Lease
 from ilmek.runtime.thread.listener import Listener
 from ilmek.runtime.thread.waking import Waking
 from ilmek.runtime.thread.watching.stop import Stop

@@ -1,31 +1,20 @@
 """Committing a draft as its thread's next revision."""
 
-import logging
-from contextlib import suppress
-
-from ilmek.errors import StorageError
-from ilmek.logs import log
-from ilmek.metrics.instruments import current_metrics
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.mail.arrivals import due_for_mail
 from ilmek.runtime.thread.publishing.marking import with_events
 from ilmek.runtime.thread.views import finished_as
-from ilmek.storage.checkpointer import Checkpointer, local_of
-from ilmek.storage.commits import commit, next_revision, retrying
+from ilmek.runtime.thread.waits import inbox_rows, inbox_tags
+from ilmek.storage.checkpointer import local_of
+from ilmek.storage.commits import commit, next_revision
 from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
-from ilmek.storage.journal import kinds
-from ilmek.storage.journal.entries import Entry
 from ilmek.storage.local import Cached
 from ilmek.storage.mail.inputs import ending_turn, next_input_at
-from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
-from ilmek.storage.queue.lanes import ASIDE, in_lane, priority_of, written_lane
-from ilmek.storage.rows import Loaded, PauseRow, ThreadRow, Transition
+from ilmek.storage.queue.lanes import in_lane, priority_of, written_lane
+from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.status import Facts, Standing, Work, standing, work_of
 from ilmek.storage.stopping.marks import at_rest, handed_off, without_stop
-from ilmek.storage.streams.endings import commit_cutting_off
-
-_PROGRESS_KINDS = frozenset({kinds.STEP, kinds.RETRYING, kinds.ANSWER, kinds.SIGNAL, kinds.JOINED, kinds.CHECKPOINT})
 
 
 def standing_of(draft: Draft, work: Work, *, is_held: bool = False) -> Standing:
@@ -80,14 +69,14 @@ async def commit_draft(
     if (per := draft.head.graph._limited_by) or (details_of(row) and (priority_of(row) or written_lane(row))):
         row = in_lane(row, per)
     inbox = set(draft.journal.tokens)
-    opened = _inbox_rows(draft, inbox - draft.inbox) if inbox else []
+    opened = inbox_rows(draft, inbox - draft.inbox) if inbox else []
     if opened and any(draft.journal.open[draft.journal.tokens[pause.token]].assignees for pause in opened):
         row = with_details(row, assigns=True)
     # Copies, since a live run may stage more during the write.
     checkpoints, entries, attachments = draft.checkpoints[:], draft.entries[:], draft.attachments[:]
     transition = Transition(row, checkpoints, entries, opened, list(draft.inbox - inbox), request_id)
     draft.changes_inbox = False
-    tags = _inbox_tags(draft, transition) if opened or transition.closed else []
+    tags = inbox_tags(draft, transition) if opened or transition.closed else []
     if draft.store is not None and not await commit(
         draft.store, transition, attachments + tags + turn + events, by_run=by_run, has_events=bool(events)
     ):
@@ -111,26 +100,6 @@ def _with_marks(draft: Draft, work: Work) -> ThreadRow:
     return at_rest(row) if work in (Work.SETTLED, Work.FAILED) else row
 
 
-def _inbox_rows(draft: Draft, tokens: set[str]) -> list[PauseRow]:
-    row, journal = draft.row, draft.journal
-    return [
-        PauseRow(wait.token, row.thread_id, row.graph, wait.node, wait.created_at, wait.deadline, wait.dump_for_inbox())
-        for wait in [journal.open[journal.tokens[token]] for token in sorted(tokens)]
-    ]
-
-
-def _inbox_tags(draft: Draft, transition: Transition) -> list[Attachment]:
-    store, row, journal = draft.store, transition.thread, draft.journal
-    if store is None or not (details := details_of(row)) or (tags := store.extension(Tags)) is None:
-        return []
-    added = [
-        TagRow(row.uid, wait.token, tag, wait.created_at)
-        for wait in (journal.open[journal.tokens[pause.token]] for pause in transition.opened)
-        for tag in pause_tags(details.get("labels", {}), wait.assignees, wait.exclude if wait.assignees else ())
-    ]
-    return untag_pauses(store, row, transition.closed) + ([tags.tagging(added)] if added else [])
-
-
 def cache_state(draft: Draft) -> None:
     head, last = draft.head, draft.head.checkpoint
     if draft.store is not None and not head.unsaved and not head.origin:
@@ -138,32 +107,3 @@ def cache_state(draft: Draft) -> None:
             head.graph, draft.row.uid, last.seq, last.at, last.tasks, head.values, head.weight, head.checked_tasks
         )
         local_of(draft.store).states.put(draft.row.thread_id, cached)
-
-
-async def leave_to_others(draft: Draft, lease: str) -> None:
-    """Queue a thread whose run has met a row that it has no key for. Left to stall, it would count as crashed."""
-    store, thread_id = draft.store, draft.row.thread_id
-    assert store is not None
-    with suppress(StorageError):  # the lease lapses instead
-        while True:
-            now, row, *_ = await retrying(store, store.read_thread, thread_id)
-            if row is None or row.lease != lease:
-                return
-            row = with_details(handed_off(row, "running", draft.head.checkpoint.scope), lane=ASIDE)
-            queued = next_revision(row, status="queued", lease=None, due_at=now, updated_at=now)
-            if await commit_cutting_off(store, Transition(queued), now, by_run=True):
-                return
-
-
-async def fence_out(store: Checkpointer, loaded: Loaded) -> None:
-    """Take a lapsed lease away. Its holder may write until this commits, so the thread must be read again after."""
-    row = loaded.thread
-    assert row is not None
-    done = sum(Entry.load(entry).kind in _PROGRESS_KINDS for entry in loaded.entries)
-    progress = f"{loaded.checkpoints[-1].scope}:{done}"
-    crashes = row.crashes + 1 if progress == row.progress else 1
-    freed = next_revision(row, lease=None, crashes=crashes, progress=progress)
-    if await commit_cutting_off(store, Transition(freed, if_lapsed=True), loaded.now, by_run=True):
-        log(logging.WARNING, "taking over a thread whose lease has lapsed", thread_id=row.thread_id, run_id=row.lease)
-        if metrics := current_metrics():
-            metrics.count_takeover(row.graph)

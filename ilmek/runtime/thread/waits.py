@@ -1,13 +1,17 @@
-"""Staging a thread's pauses and timers: opening them, and firing those that are due."""
+"""Staging a thread's pauses and timers: opening them, firing those that are due, and their rows in the inbox."""
 
 from collections.abc import Container, Mapping
 
 from ilmek.runtime.thread.draft import Draft
+from ilmek.storage.details import details_of
+from ilmek.storage.extensions import Attachment
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.journal.fates import new_tokens
 from ilmek.storage.journal.paths import Address, with_callers
 from ilmek.storage.journal.waits import Wait
+from ilmek.storage.people.tags import TagRow, Tags, pause_tags, untag_pauses
+from ilmek.storage.rows import PauseRow, Transition
 
 
 def open_waits(draft: Draft, waits: Mapping[Address, tuple[str, Wait]]) -> None:
@@ -50,3 +54,23 @@ def close_waits_under(draft: Draft, call: str) -> None:
         for halted in with_callers(task):
             if halted.startswith(prefix):
                 draft.record(halted, kinds.OUTCOME, kinds.FORGOTTEN)
+
+
+def inbox_rows(draft: Draft, tokens: set[str]) -> list[PauseRow]:
+    row, journal = draft.row, draft.journal
+    return [
+        PauseRow(wait.token, row.thread_id, row.graph, wait.node, wait.created_at, wait.deadline, wait.dump_for_inbox())
+        for wait in [journal.open[journal.tokens[token]] for token in sorted(tokens)]
+    ]
+
+
+def inbox_tags(draft: Draft, transition: Transition) -> list[Attachment]:
+    store, row, journal = draft.store, transition.thread, draft.journal
+    if store is None or not (details := details_of(row)) or (tags := store.extension(Tags)) is None:
+        return []
+    added = [
+        TagRow(row.uid, wait.token, tag, wait.created_at)
+        for wait in (journal.open[journal.tokens[pause.token]] for pause in transition.opened)
+        for tag in pause_tags(details.get("labels", {}), wait.assignees, wait.exclude if wait.assignees else ())
+    ]
+    return untag_pauses(store, row, transition.closed) + ([tags.tagging(added)] if added else [])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ilmek.aio import outlast
 from ilmek.runtime.thread.draft import Draft
-from ilmek.runtime.thread.lease import Lease
+from ilmek.runtime.thread.leases.lease import Lease
 from ilmek.runtime.thread.mail.arrivals import look_for_mail
 from ilmek.runtime.thread.transitions import commit_draft
 from ilmek.storage.commits import append, read_state, retrying

@@ -1,0 +1,1 @@
+"""A run's hold on its thread: keeping it, and taking it away."""
