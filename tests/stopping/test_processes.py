@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from ilmek import LeaseLostError, get_thread, resume_keyed, run
-from ilmek.runtime.thread import lease, listener
+from ilmek.runtime.thread import listener
+from ilmek.runtime.thread.leases import lease
 from ilmek_sql import SQLCheckpointer
 from tests.stopping import orders
 from tests.stopping.driving import stories, url
