@@ -1,12 +1,12 @@
 """Moving every value to the first key, beside live runs.
 
-A value is replaced only if it is still the one that was read, and nothing else of its row changes. So no run notices,
-and a rekey that is killed has lost nothing: the next one passes over what is done.
+A value is replaced only if it and the columns that it is bound to are still as they were read, and nothing else of its
+row changes. So no run notices, and a rekey that is killed has lost nothing: the next one passes over what is done.
 """
 
 import sqlite3
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,8 +100,12 @@ class _Column:
         return {f"at_{name}": row[name] for name in self._key}
 
     async def _replace(self, rows: Sequence[Values]) -> None:
-        column = self._shape[1]
-        if changes := [self._at(row) | {"old": row[column], "new": new} for row in rows if (new := self._anew(row))]:
+        changes = [
+            {f"at_{name}": value for name, value in row.items()} | {"new": new}
+            for row in rows
+            if (new := self._anew(row))
+        ]
+        if changes:
             self._tally.found += len(changes)
             self._tally.moved += await retrying(self._port, self._write, changes)
 
@@ -158,30 +162,36 @@ def _page(sql: Statements, name: str, column: str, has_start: bool) -> sa.Clause
     return rows.order_by(*order).limit(number("limit"))
 
 
-def _is_at(table: sa.Table) -> list[Expression]:
-    return [each == parameter(f"at_{each.name}", each) for each in table.primary_key]
-
-
 def _one(sql: Statements, name: str, column: str) -> sa.ClauseElement:
     table, (_, fields) = _table(sql, name), _names(sql, name, column)
-    return sa.select(*(table.c[each] for each in fields)).where(*_is_at(table))
+    is_at = [each == parameter(f"at_{each.name}", each) for each in table.primary_key]
+    return sa.select(*(table.c[each] for each in fields)).where(*is_at)
+
+
+def _is_as_read(table: sa.FromClause, key: Sequence[str], read: Mapping[str, Expression]) -> list[Expression]:
+    """Only = can use the key's index, and only the other columns can be NULL."""
+    return [
+        table.c[name] == value if name in key else table.c[name].is_not_distinct_from(value)
+        for name, value in read.items()
+    ]
 
 
 def _replacement(sql: Statements, name: str, column: str) -> sa.ClauseElement:
-    table = _table(sql, name)
-    return table.update().where(*_is_at(table), table.c[column] == text("old")).values({column: text("new")})
+    table, (key, fields) = _table(sql, name), _names(sql, name, column)
+    read = {each: parameter(f"at_{each}", table.c[each]) for each in fields}
+    return table.update().where(*_is_as_read(table, key, read)).values({column: text("new")})
 
 
 def _replacements(sql: Statements, name: str, column: str) -> sa.ClauseElement:
     """For PostgreSQL. It passes over a locked row, and so can deadlock with no run."""
-    table = _table(sql, name)
+    table, (key, fields) = _table(sql, name), _names(sql, name, column)
     other = table.alias("other")
-    fields = [sa.column(f"at_{each.name}", plain_type(each)) for each in table.primary_key]
+    columns = [sa.column(f"at_{each}", plain_type(table.c[each])) for each in fields]
     records = sa.func.json_to_recordset(sa.cast(text("changes"), sa.JSON))
-    given = records.table_valued(*fields, sa.column("old", sa.Text), sa.column("new", sa.Text))
+    given = records.table_valued(*columns, sa.column("new", sa.Text))
     given = given.render_derived("given", with_types=True)
-    is_same = [other.c[each.name] == given.c[f"at_{each.name}"] for each in table.primary_key]
-    row: sa.Select[Any] = sa.select(sa.literal_column("other.ctid")).where(*is_same, other.c[column] == given.c.old)
+    is_same = _is_as_read(other, key, {each: given.c[f"at_{each}"] for each in fields})
+    row: sa.Select[Any] = sa.select(sa.literal_column("other.ctid")).where(*is_same)
     lock = row.correlate(given).with_for_update(key_share=True, skip_locked=True).scalar_subquery()
     tried = sa.select(lock.label("address"), given.c.new).select_from(given).cte("tried").prefix_with("MATERIALIZED")
     address: Expression = sa.literal_column("ctid")

@@ -49,7 +49,7 @@ class Invocation:
 
 def keys_in_environment() -> list[str] | None:
     """There is no option for them, since other users of a machine can read a command line."""
-    return os.environ[KEYS_VARIABLE].replace(",", " ").split() if KEYS_VARIABLE in os.environ else None
+    return re.split(r"\s*,\s*|\s+", os.environ[KEYS_VARIABLE].strip()) if KEYS_VARIABLE in os.environ else None
 
 
 async def existing_thread(checkpointer: Checkpointer, thread_id: str) -> ThreadInfo:

@@ -15,5 +15,6 @@ ENCRYPTED: dict[str, dict[str, tuple[str, ...]]] = {
 }
 """By table and column, the row's other columns that a value is bound to: it opens only while they are unchanged.
 
-Each write of the value must know them, and no other write may change them. They are part of the stored format.
+Each write of the value must know them, and a write that changes them writes the value too.
+They are part of the stored format.
 """

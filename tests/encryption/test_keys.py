@@ -25,7 +25,7 @@ async def test_each_usual_form_is_the_same_key(sqlite_url):
     forms = [bytearray(KEY), BASE64, f" {BASE64}\n", BASE64[:-1], base64.urlsafe_b64encode(KEY).decode()]
     async with SQLCheckpointer(sqlite_url, keys=[KEY]) as store:
         await run(SHEETS, {"lines": ["çay"]}, thread_id="t", checkpointer=store)
-    for key in (*forms, KEY.hex(), KEY.hex().upper()):
+    for key in (*forms, KEY.hex(), KEY.hex().upper(), f'"{BASE64}"', f"'{BASE64}'", f"\ufeff{BASE64}\r\n"):
         async with SQLCheckpointer(sqlite_url, keys=(key,)) as store:
             assert (await store.stored_state("t"))["lines"][0] == "çay"
 
@@ -36,6 +36,12 @@ def test_a_variable_lists_keys_by_commas_or_spaces(text, monkeypatch):
     assert checked_keys(keys_in_environment()) == [KEY, NEW]
 
 
+@pytest.mark.parametrize("text", [f"{BASE64},", f'"{BASE64},{BASE64}"'])
+def test_a_variable_that_serves_the_command_serves_the_library(text, monkeypatch):
+    monkeypatch.setenv("ILMEK_KEYS", text)
+    assert set(checked_keys(text.split(","))) == set(checked_keys(keys_in_environment())) == {KEY}
+
+
 @pytest.mark.parametrize(
     ("keys", "fix"),
     [
@@ -43,6 +49,8 @@ def test_a_variable_lists_keys_by_commas_or_spaces(text, monkeypatch):
         (BASE64, r"keys=\[key\]"),
         ({KEY, NEW}, "newest key first"),
         ([], "leave it out"),
+        ([""], "leave it out"),
+        (["", BASE64], "key 1 in keys or ILMEK_KEYS is empty"),
         ([None], "key 1 in keys or ILMEK_KEYS is a NoneType"),
         ([NEW, KEY[:16]], "key 2 in keys or ILMEK_KEYS has 16 bytes, and a key has 32"),
         ([BASE64.encode()], "pass it as a str"),

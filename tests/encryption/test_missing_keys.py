@@ -1,10 +1,14 @@
 """A process that lacks a key says so, and changes nothing."""
 
 import logging
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from ilmek import START, StorageError, get_thread, graph, recover, resume, run, update_state
+from ilmek.storage import Mailboxes
+from ilmek_sql.encryption.cipher import Cipher
 from tests.encryption.clinic import CASES, NEW, OLD, OTHER, SECRET, SHEETS, Sheet, finish, leave_unfinished, secret
 from tests.operating.support import reaches, serving
 from tests.support.databases import connect, our_tables, query
@@ -101,3 +105,64 @@ async def test_a_signal_under_a_missing_key_costs_the_thread_nothing(having, sto
     async with serving(listening, ahead, deps=effects):
         await reaches(ahead, "done", "t")
     assert (await ahead.stored_state("t"), effects) == ({"lines": [secret("signal")]}, ["before"])
+
+
+async def delegate(state, ctx):
+    child = await ctx.spawn("child", SHEETS, {})
+    if state.lines:
+        await ctx.interrupt("may it join?")
+    await ctx.step("before", ctx.deps.append, "before")
+    try:
+        return {"lines": (await ctx.join("joined", SHEETS, child)).lines}
+    except Exception:
+        return {"lines": ["caught"]}
+
+
+@pytest.mark.parametrize("is_waiting", [False, True])
+async def test_a_child_under_a_missing_key_costs_its_parent_nothing(having, caplog, is_waiting):
+    parents = graph("parents", Sheet).node("delegate", delegate).edge(START, "delegate").compile()
+    behind, ahead, effects = having(OLD, lease=0.5), having(NEW, OLD), []
+    on, given = {"thread_id": "t", "checkpointer": behind}, [] if is_waiting else ["ask"]
+    await run(parents, {"lines": given}, deps=effects, **on)
+    [child] = await ahead.threads(graph="sheets")
+    await recover(SHEETS, thread_id=child.thread_id, checkpointer=ahead)
+    if not is_waiting:
+        await resume(parents, True, **on).submit()
+    async with serving(parents, behind, deps=effects, max_crashes=1):
+        await until(lambda: len(refusals(caplog)) >= 3)
+    row = (await behind.read_thread("t")).thread
+    assert (row.lease, row.crashes, row.error) == (None, 0, None)
+    async with serving(parents, ahead, deps=effects):
+        await reaches(ahead, "done", "t")
+    assert (await ahead.stored_state("t"), effects) == ({"lines": [*given, secret("subgraph")]}, ["before"])
+
+
+async def test_a_waiting_input_under_a_missing_key_is_kept(having, caplog):
+    behind, ahead = having(OLD, lease=0.5), having(NEW, OLD)
+    await run(SHEETS, thread_id="t", checkpointer=behind).submit()
+    await run(SHEETS, {"lines": ["later"]}, thread_id="t", checkpointer=ahead, if_busy="enqueue").submit()
+    async with serving(SHEETS, behind, max_crashes=1):
+        await until(lambda: len(refusals(caplog)) >= 3)
+    row = (await behind.read_thread("t")).thread
+    assert (row.status, row.lease, row.crashes, row.error) == ("queued", None, 0, None)
+    async with serving(SHEETS, ahead):
+        await reaches(ahead, "done", "t")
+    assert await ahead.stored_state("t") == {"lines": [secret("subgraph"), "later", secret("subgraph")]}
+
+
+async def test_a_reason_that_looks_like_ciphertext_is_plain_text(having):
+    """The reason why a signal was set aside is the one stored value that is neither JSON nor led by a class's name."""
+
+    def refuse(value):
+        raise LookupError(value)
+
+    async def receive(state, ctx):
+        await ctx.receive("result", value_type=Annotated[str, AfterValidator(refuse)])
+
+    strict, text = graph("strict", Sheet).node("n", receive).edge(START, "n").compile(), Cipher([NEW]).seal("1", "")
+    await having().deliver("t", "result", text)
+    await run(strict, thread_id="t", checkpointer=having())
+    for store in (having(), having(NEW)):
+        _, [row] = await store.extension(Mailboxes).read_mailbox("t", set_aside=True, limit=1)
+        assert text in row.reason
+    assert (await having(NEW).rekey()).is_complete

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from ilmek import ArgumentError, run
+from ilmek.storage.deltas import as_snapshot
 from ilmek_sql import SQLCheckpointer
 from ilmek_sql.encryption.cipher import Cipher
 from tests.cli.conftest import Command
@@ -78,6 +79,41 @@ async def test_a_value_that_changes_after_it_was_read_is_not_put_back(having, mo
     assert [each["value"] for each in signals if each["state"] == "taken"] == [None]
 
 
+async def test_a_value_is_not_bound_to_a_row_that_has_changed_since_it_was_read(having, monkeypatch):
+    """A prune with no keys makes a snapshot of a row, and its plain `tasks` stay the very same text."""
+    plain, store = having(), having(NEW)
+    for _ in range(3):
+        await run(SHEETS, {"lines": ["long" * 50]}, thread_id="t", checkpointer=plain)
+    before, uid = await plain.stored_state("t"), (await plain.read_thread("t")).thread.uid
+    rows = await plain.read_checkpoints(uid, before=None, limit=1)
+    assert rows[-1].tasks
+    assert not rows[-1].is_snapshot
+    read, snapshots = store._client.read_page, [(uid, rows[-1].seq, as_snapshot(rows), rows[-1].tasks)]
+
+    async def read_then_snapshot(values, build, table, column, *shape):
+        rows = await read(values, build, table, column, *shape)
+        if column == "tasks" and snapshots:
+            await plain.write_snapshot(*snapshots.pop())
+        return rows
+
+    monkeypatch.setattr(store._client, "read_page", read_then_snapshot)
+    assert (await store.rekey()).is_complete
+    assert (snapshots, await store.stored_state("t")) == ([], before)
+
+
+@pytest.mark.parametrize("backend", ["postgres"])
+async def test_the_entries_that_a_rekey_hides_from_one_prune_go_with_the_next(having, storage_url):
+    store, waiting = having(NEW), "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+    await run(SHEETS, thread_id="t", checkpointer=store)
+    with connect(storage_url) as connection, connection.transaction():
+        assert connection.execute("UPDATE ilmek_journal SET value = value").rowcount
+        pruning = asyncio.create_task(store.prune("t"))
+        await until(lambda: connection.execute(waiting).fetchall())
+    await pruning
+    await store.prune("t")
+    assert query(storage_url, "SELECT * FROM ilmek_journal") == []
+
+
 @pytest.mark.parametrize("backend", ["postgres"])
 async def test_a_locked_row_is_left_and_reported(having, storage_url):
     await leave_unfinished(having(OLD))
@@ -117,6 +153,8 @@ def test_the_command_names_a_bad_variable(sqlite_url):
     command = command_with(sqlite_url)
     assert "set ILMEK_KEYS" in command.error("db", "rekey")
     assert "ILMEK_KEYS is empty" in command.error("threads", ILMEK_KEYS="")
+    # As "$NEW,$OLD" reads if NEW failed to load. Success would tell the team to drop the only key in use.
+    assert "key 1 in keys or ILMEK_KEYS is empty" in command.error("db", "rekey", ILMEK_KEYS=f",{OLD.hex()}")
     line = command.error("threads", ILMEK_KEYS=f"{NEW.hex()},hunter2")
     assert "key 2 in keys or ILMEK_KEYS has 7 characters" in line
     assert "hunter2" not in line
