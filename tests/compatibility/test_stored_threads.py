@@ -125,7 +125,8 @@ async def test_the_release_leaves_a_stopped_thread_of_its_own_to_be_wound_down_t
     await checkpointer.stop(thread_id)
     assert refuses_every_call(upgraded, graph.name, thread_id)
     assert (await recover(graph, **upgraded.today(checkpointer).options(thread_id))).status == "cancelled"
-    assert upgraded.world.effects_of(thread_id) == effects
+    in_flight = effects[-1:] if name == "killed in a step" else []  # it is finished, under the key that it had
+    assert upgraded.world.effects_of(thread_id) == effects + in_flight
 
 
 @pytest.mark.parametrize("name", ["paused", "answered and queued", "killed between steps", "sleeping", "subgraph"])
