@@ -14,7 +14,7 @@ from ilmek.runtime.scope.load import WorkerSlot
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.head import Head, entry_tasks
-from ilmek.runtime.thread.mail.arrivals import arrivals, end_waits
+from ilmek.runtime.thread.mail.arrivals import arrivals, end_waits_at_claim
 from ilmek.runtime.thread.opening import adopt
 from ilmek.runtime.thread.views import head_id
 from ilmek.state import rereadable
@@ -112,7 +112,7 @@ class Answer:
             draft.record(*address, kinds.ANSWER, text, answer_details(pauses[address], options.by, options.request_id))
         if (len(texts) < len(pauses) and not self.is_eager) or draft.status == "running":
             return Verdict.STORE
-        end_waits(draft, [draft.journal.tasks[task][key] for task, key in texts])
+        end_waits_at_claim(draft, [draft.journal.tasks[task][key] for task, key in texts])
         return Verdict.RUN
 
     def _any_name(self) -> object:
@@ -187,7 +187,7 @@ class Recover:
             begin_next_input(draft)
         else:
             adopt(draft)
-            end_waits(draft)
+            end_waits_at_claim(draft)
         return Verdict.RUN
 
 

@@ -35,6 +35,7 @@ class Journal:
         self._borrowed: dict[str, dict[str, Entry]] = {}  # another journal's `tasks`, each copied at its first change
         self.report: Entry | None = None
         self.last = 0
+        self.last_heard = 0  # the run that wrote this `seq` had read every answer before it
         for row in rows:
             self.apply(Entry.load(row))
 
@@ -48,6 +49,7 @@ class Journal:
             elif kind == kinds.REPORT:
                 self.report = entry
             elif kind == kinds.HEARD:
+                self.last_heard = seq
                 self.held.pop((task, key), None)
             return
         if (entries := self.tasks.get(task)) is None:

@@ -28,14 +28,16 @@ OUTCOME: Final = ""
 RESULT: Final = "result"
 HALTED: Final = "halted"
 
-WOKE: Final = "woke"  # the node made an operation after a wait of its own, while a step was in flight
+WOKE: Final = "woke"  # the node made an operation after a wait of its own, or cancelled one that was in line
 FINISHING: Final = "finishing"  # a step was in flight when its run learned of a stop
 CHECKPOINT: Final = "checkpoint"  # of a subgraph, with the call's path as its task
 FORGOTTEN: Final = "forgotten"  # removes the key
 
 # These annotate a key, and do not replace its entry.
 EXEMPT: Final = "exempt"  # strict mode does not require a replay to ask for the key
-HEARD: Final = "heard"  # a live run gave the key's answer, or the signals that it held, to its node
+HEARD: Final = (
+    "heard"  # a live run gave the key's answer, or the signals that it held, to its node; under OUTCOME, all so far
+)
 REPORT: Final = "report"  # why the run failed, under the task and key to blame
 SIGNED: Final = "signed"  # who made a call that is no answer, under no task and the call's name
 STOP: Final = "stop"  # under no task; code that knows no stops must refuse the thread, and not carry on with it

@@ -149,6 +149,23 @@ def end_waits(draft: Draft, answers: Sequence[Entry] = ()) -> list[Entry]:
     return ended
 
 
+def end_waits_at_claim(draft: Draft, given: Sequence[Entry] = ()) -> None:
+    """`end_waits` for a call that begins a run, with its own answers and those that no earlier run lived to read."""
+    journal, answers = draft.journal, list(given)
+    for task in dict.fromkeys(task for task, _ in journal.mail_waits):
+        answers += _unread_answers(journal, task)
+    end_waits(draft, answers)
+    if answers and journal.mail_waits:  # the node may now act on them, so no later takeover may put mail first
+        draft.record(answers[0].task, kinds.OUTCOME, kinds.HEARD)
+
+
+def _unread_answers(journal: Journal, task: str) -> list[Entry]:
+    """The eager ones, which no node acts on unrecorded. A run numbers its entries below an answer until it reads it."""
+    entries = journal.tasks[task].values()
+    read = max(journal.last_heard, *(entry.seq for entry in entries if entry.kind != kinds.ANSWER))
+    return [entry for entry in entries if entry.seq > read and journal.asked[task, entry.key].eager]
+
+
 def stage_arrival(draft: Draft, arrival: Arrival, rivals: Iterable[Entry]) -> Entry:
     """It ranks ahead of those of `rivals` that came later."""
     details = arrival.details | Details(due=arrival.at)
