@@ -101,7 +101,7 @@ class Attempt:
 
     @property
     def wakeups(self) -> Wakeups:
-        self._wakeups = self._wakeups or Wakeups(self.task, self.turns)
+        self._wakeups = self._wakeups or Wakeups(self.task, self.keys, self.turns)
         return self._wakeups
 
     @property

@@ -29,6 +29,11 @@ def wakeup_key(key: str) -> str:
     return f"{key} woke"
 
 
+def put_off_key(key: str) -> str:
+    """For a cancellation that came while the operation's outcome waited for its turn."""
+    return wakeup_key(f"{key} cancelled")
+
+
 def finishing_key(key: str) -> str:
     return f"{key} finishing"
 

@@ -121,3 +121,8 @@ def test_so_it_does_on_a_database(database_url):
 def test_a_wide_sweep():
     assert sweep(range(1000, 1600), with_faults=False)["taken"] > 1000
     assert sweep(range(1000, 1030), with_faults=True)["faults"] > 200
+
+
+@pytest.mark.parametrize("seed", [859, 6209, 6649, 8959, 13479, 13919, 14969, 16759, 16829, 18279, 19969])
+def test_a_timeout_that_fires_while_an_outcome_waits_for_its_turn(seed):
+    assert sweep([seed], with_faults=False)["compared"] > 0

@@ -169,6 +169,7 @@ class Operation(Stoppable, ABC):
         if not self._is_alone:
             last = self.last_entry(entry)
             self._take_turn(last.rank, last.details.get("failed_at", last.at))
+            attempt.wakeups.keep_pace(use.key)
             await self._wait_turn(insist=True)
         if entry.kind == kinds.STOPPED:
             raise self._stopped(entry)

@@ -6,9 +6,10 @@ from typing import Any
 
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import Block, Leaving, OpenRace, current_race
-from ilmek.runtime.node.replay.keys import KeyUse
+from ilmek.runtime.node.replay.keys import KeyUse, Setback
 from ilmek.runtime.node.replay.turns import Turn
-from ilmek.storage.journal.entries import LAST, Rank
+from ilmek.storage.journal.entries import LAST, Details, Rank
+from ilmek.storage.journal.paths import put_off_key
 
 
 class Ordered:
@@ -20,6 +21,7 @@ class Ordered:
     _runner: "asyncio.Task[Any]"  # the asyncio task that awaits it
     _race: OpenRace | None = None  # the innermost race that it is a branch of
     _began: int | None = None  # by the database's time, if the node had other work under way
+    _put_off: Setback | None = None  # a timeout that fired while the outcome waited for its turn
     _turn: Turn | None
     _is_alone: bool  # the node has nothing else under way
 
@@ -54,8 +56,25 @@ class Ordered:
             block.changed.set()
         if not (self._is_alone or attempt.is_over):
             attempt.turns.stir()
+            if self._put_off is not None:
+                self._keep_timeout(self._put_off)
         if self._runner is attempt.body:
             attempt.branches.mark()
+
+    def _keep_timeout(self, timeout: Setback) -> None:
+        attempt, use = self.attempt, self.use
+        if use.setback is None and attempt.is_live and not attempt.cancelled_wait:
+            timeout.followed_from = len(attempt.keys.uses)  # the node could not act on it before now
+            if put_off_key(use.key) in attempt.keys.entries:
+                use.setback = timeout
+            else:
+                attempt.setbacks.add(use, timeout)
+
+    def _note_timeout(self, turn: Turn, cancellation: asyncio.CancelledError) -> None:
+        details = Details(took=self.attempt.took)
+        if self._began is not None:
+            details["began"] = self._began
+        self._put_off = self.attempt.wakeups.put_off(self.use.key, turn, cancellation, details)
 
     def _take_turn(self, rank: Rank, at: int | None = None) -> None:
         if self._turn is not None:
@@ -79,6 +98,8 @@ class Ordered:
                 break
             except asyncio.CancelledError as cancellation:
                 is_giving_up = self.use.setback is not None
+                if insist and attempt.is_live and not (is_giving_up or put_off):
+                    self._note_timeout(turn, cancellation)
                 if not (insist and attempt.is_live) or (self._leaving() and not is_giving_up):
                     raise
                 put_off = None if is_giving_up else cancellation

@@ -55,7 +55,10 @@ class KeyUse:
 
 @dataclass(slots=True)
 class Setback:
-    """How an operation ended without a result: it failed, or the node gave it up."""
+    """How an operation ended without a result: it failed, or the node gave it up.
+
+    With the kind `WOKE` it has its result, but a timeout fired first. That is kept or forgotten like a give-up.
+    """
 
     kind: str
     error: BaseException

@@ -16,7 +16,7 @@ from ilmek.runtime.thread.waits import close_waits_under
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.dropping import warn_of_dropped_work
 from ilmek.storage.journal.entries import Details, Entry
-from ilmek.storage.journal.paths import backoff_key, call_path
+from ilmek.storage.journal.paths import backoff_key, call_path, put_off_key
 
 
 class Setbacks:
@@ -84,6 +84,9 @@ class Setbacks:
 
     def _record(self, use: KeyUse, setback: Setback) -> None:
         draft, path, value = self._draft, self._task.path, "null"
+        if setback.kind == kinds.WOKE:
+            draft.record(path, put_off_key(use.key), kinds.WOKE, details=setback.details)
+            return
         details: Details = {**setback.details, "rank": setback.rank}
         if use.digests:
             details["call"] = use.digests
@@ -130,7 +133,7 @@ class Setbacks:
     def _forgotten(self, escaped: dict[int, BaseException], has_returned: bool, has_unasked: bool) -> list[KeyUse]:
         uses, entries = self._keys.uses, self._keys.entries
         final_before = max((entry.seq for entry in entries.values() if entry.kind == kinds.UNDOING), default=0)
-        went_on = [use for use in uses if use.setback is None and not use.is_dormant]
+        went_on = [use for use in uses if (use.setback is None or _has_result(use)) and not use.is_dormant]
         last = went_on[-1].index if went_on else -1
         # A step begun while handling the error that escaped does not count as moving on from a give-up.
         last_outside_handlers = next((use.index for use in reversed(went_on) if not _handles(use, escaped)), -1)
@@ -149,7 +152,8 @@ class Setbacks:
                     last if setback.kind == kinds.FAILURE else last_outside_handlers
                 ) >= setback.followed_from
             # Entries that this attempt did not reach may be the ones that followed a replayed setback.
-            may_be_followed = has_unasked and use.entry is not None and use.entry.kind == setback.kind
+            was_replayed = is_recorded if _has_result(use) else use.entry is not None and use.entry.kind == setback.kind
+            may_be_followed = has_unasked and was_replayed
             is_kept = id(setback.error) not in escaped and (is_followed or may_be_followed)
             (kept if is_kept else forgotten).append((use, setback))
         return _with_consequences(forgotten, kept, escaped)
@@ -161,7 +165,7 @@ class Setbacks:
 
         `parted` is the rank of the first forgotten outcome. Up to that, the next pass sees the same.
         """
-        keys, path, gone = self._keys, self._task.path, {use.key for use in forgotten}
+        keys, path, gone = self._keys, self._task.path, {use.key for use in forgotten if not _has_result(use)}
         causes = [(use, use.setback) for use in forgotten if use.setback and id(use.setback.error) in escaped]
         for use in keys.uses[forgotten[0].index :]:
             if use.key in keys.entries and use.key not in gone:
@@ -176,6 +180,10 @@ class Setbacks:
 
     def _forget(self, use: KeyUse) -> None:
         draft, path, entry = self._draft, self._task.path, self._keys.entries.get(use.key)
+        if _has_result(use):
+            if put_off_key(use.key) in self._keys.entries:
+                draft.record(path, put_off_key(use.key), kinds.FORGOTTEN)
+            return
         if _is_call(use) and use.setback is not None and use.setback.kind == kinds.FAILURE:
             self._task.left_waiting = self._task.left_waiting or Halt()
             self._task.left_waiting.absorb(use.halt or Halt())
@@ -229,6 +237,11 @@ def _with_consequences(
 def _precedes(cause: Setback, use: KeyUse, give_up: Setback) -> bool:
     """Whether the operation was in flight when `cause` came, and was given up after it."""
     return use.index < cause.followed_from and give_up.rank > cause.rank
+
+
+def _has_result(use: KeyUse) -> bool:
+    """Whether its setback is only a timeout that fired while its result waited for its turn."""
+    return use.setback is not None and use.setback.kind == kinds.WOKE
 
 
 def _is_call(use: KeyUse) -> bool:

@@ -68,6 +68,10 @@ class Turns:
     def next_rank(self) -> int | None:
         return first.rank[0] if (first := self._first()) else None
 
+    def first_of(self, turn: Turn) -> Turn:
+        """The head of the line that this turn is in."""
+        return min(self._first() or turn, turn)
+
     def take(self, rank: Rank, at: int | None = None) -> Turn:
         """Later outcomes wait for this one until it has been handed out or dropped."""
         self._taken += 1

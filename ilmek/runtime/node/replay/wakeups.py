@@ -3,26 +3,32 @@
 A node may go on by the clock while a step is in flight, as after `asyncio.wait(timeout=)` or `asyncio.sleep`. On replay
 that step's result is there at once, and would come first. So the journal notes the operation with which the node went
 on, and a replay holds later outcomes back until the node has made it again.
+
+A timeout that fires while an answer waits for its turn is such a moment too. The answer is still handed over, so
+nothing is given up, but a `gather` or a task group around it ends as cancelled all the same.
 """
 
 import asyncio
 
+from ilmek.runtime.node.replay.keys import Keys, Setback
 from ilmek.runtime.node.replay.turns import GRACE, Turn, Turns
 from ilmek.runtime.scope.scopes import TaskScope
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details, Entry
-from ilmek.storage.journal.paths import wakeup_key
+from ilmek.storage.journal.paths import put_off_key, wakeup_key
 
 
 class Wakeups:
-    def __init__(self, task: TaskScope, turns: Turns) -> None:
+    def __init__(self, task: TaskScope, keys: Keys, turns: Turns) -> None:
         self._task = task
+        self._keys = keys
         self._turns = turns
         self.awaited: dict[str, tuple[Turn, asyncio.TimerHandle]] = {}
+        self._ahead: list[tuple[int, str]] | None = None  # records that the replay has yet to reach, oldest first
 
     def expect(self, entry: Entry) -> None:
         timer = asyncio.get_running_loop().call_later(entry.details["took"] + GRACE, self._forget, entry.key)
-        self.awaited[entry.key] = self._turns.take((entry.rank[0], 0)), timer
+        self.awaited[entry.key] = self._turns.take((entry.rank[0], entry.details.get("due", 0))), timer
 
     def note(self, key: str, took: float) -> None:
         """Record that the node made this operation after a wait of its own, and not in answer to an outcome."""
@@ -36,6 +42,32 @@ class Wakeups:
         """The replay has made this operation, so stop holding later outcomes back for it."""
         self._release(wakeup_key(key))
 
+    def keep_pace(self, key: str) -> None:
+        """If the clock cancelled this operation in line before, keep the first pace until it does again."""
+        if (key := put_off_key(key)) in self.awaited and (began := self._keys.entries[key].details.get("began")):
+            self._turns.paces[key] = asyncio.get_running_loop().time() - began / 1e6
+
+    def put_off(self, key: str, turn: Turn, cancellation: asyncio.CancelledError, details: Details) -> Setback | None:
+        """An operation was cancelled while it waited for this turn. Gives what a replay must wait for, if anything."""
+        turns, key, made = self._turns, put_off_key(key), len(self._keys.uses)
+        if key in self.awaited:
+            self._release(key)
+        elif (turns.is_prompted and not turns.has_stalled) or self._went_beyond(turn.rank[0]):
+            return None
+        # A replay waits for it where the line stood. But the node learns of it only with this turn.
+        rank, due = turns.first_of(turn).rank
+        return Setback(kinds.WOKE, cancellation, turn.rank[0], made, details | Details(rank=rank, due=due, timed=True))
+
+    def _went_beyond(self, seq: int) -> bool:
+        """Whether an earlier pass may have acted on the outcome of this rank. Then its path stands, not this one's."""
+        keys, path, asked_seq = self._keys, self._task.path, self._task.run.draft.journal.asked_seq
+        if self._ahead is None:
+            binding = (key for key in keys.unasked() if not keys.is_exempt(key))
+            self._ahead = sorted((asked_seq.get((path, key), keys.entries[key].seq), key) for key in binding)
+        while self._ahead and self._ahead[-1][1] in keys.asked:
+            self._ahead.pop()
+        return bool(self._ahead) and self._ahead[-1][0] > seq
+
     def close(self) -> None:
         for _, timer in self.awaited.values():
             timer.cancel()
@@ -44,6 +76,7 @@ class Wakeups:
         if key in self.awaited:
             turn, timer = self.awaited.pop(key)
             timer.cancel()
+            self._turns.paces.pop(key, None)
             self._turns.drop(turn)
             self._turns.stir()
 
