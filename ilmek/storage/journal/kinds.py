@@ -35,9 +35,8 @@ FORGOTTEN: Final = "forgotten"  # removes the key
 
 # These annotate a key, and do not replace its entry.
 EXEMPT: Final = "exempt"  # strict mode does not require a replay to ask for the key
-HEARD: Final = (
-    "heard"  # a live run gave the key's answer, or the signals that it held, to its node; under OUTCOME, all so far
-)
+# A run gave the key's answer, or the signals that it held, to its node. Under OUTCOME: it has read all answers so far.
+HEARD: Final = "heard"
 REPORT: Final = "report"  # why the run failed, under the task and key to blame
 SIGNED: Final = "signed"  # who made a call that is no answer, under no task and the call's name
 STOP: Final = "stop"  # under no task; code that knows no stops must refuse the thread, and not carry on with it
