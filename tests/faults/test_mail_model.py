@@ -27,6 +27,7 @@ class Model:
         self.mailbox, self.inputs, self.requests = [], [], set()
         self.is_working = self.is_stopped = False
         self.taken = None  # the signal of the unfinished work
+        self.is_in_flight = False  # its step was, at a crash, and so a stop finishes it
 
     def deliver(self, value, request_id):
         if is_new := request_id is None or request_id not in self.requests:
@@ -60,12 +61,18 @@ class Model:
                     self.status = "sleeping"
                     return
                 self.taken = self.taken or self.mailbox.pop(0)
-                if trouble:
-                    self.status = "error" if trouble is Failure else "stalled"
-                    raise trouble
+                self._step(trouble)
                 self.log += [self.taken, *self.mailbox]
                 self.mailbox = []
+            elif self.is_in_flight:
+                self._step(trouble)
             self.status, self.is_working = "cancelled" if self.is_stopped else "done", False
+
+    def _step(self, trouble):
+        self.is_in_flight = trouble is Crash
+        if trouble:
+            self.status = "error" if trouble is Failure else "stalled"
+            raise trouble
 
     def stop(self):
         if self.status is None:
@@ -84,7 +91,7 @@ class Model:
 
     def _begin(self, text):
         self.log.append(text)
-        self.is_working, self.is_stopped, self.taken = True, False, None
+        self.is_working, self.is_stopped, self.is_in_flight, self.taken = True, False, False, None
 
     def look(self):
         has_work = self.status in ("queued", "stalled") or (self.status == "sleeping" and bool(self.mailbox))
