@@ -45,6 +45,7 @@ async def test_two_people_approve_a_refund_across_a_restart(server, payouts, way
         await request("A-1001")
         card = first.card("Refund 12.50 for order A-1001?")
         await expect(card).to_contain_text(REASON)
+        await expect(second.card("A-1001")).to_contain_text("1 of 2")  # an empty inbox would fill with no button
         await first.press("Approve")
         await expect(card).to_contain_text("You approved this.")
         await expect(support.page.get_by_role("main")).to_contain_text("Approved by approver-1")

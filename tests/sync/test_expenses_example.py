@@ -44,6 +44,13 @@ from examples.expenses.tasks import app, checkpointer, run_sync
 run_sync(checkpointer.pending())
 app.worker_main(["worker", "--pool=prefork", "--concurrency={CHILDREN}", "--max-tasks-per-child=15"])
 """
+# A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+DJANGO = """
+import signal
+from django.core.management import execute_from_command_line
+signal.signal(signal.SIGINT, signal.default_int_handler)
+execute_from_command_line()
+"""
 
 
 def eventually(condition):
@@ -102,7 +109,7 @@ def test_views_and_a_prefork_worker_pay_each_expense_once_and_leak_no_connection
         options = ["--bind", "127.0.0.1", "--port", str(redis_port), "--save", "", "--dir", tmp_path]
         redis = stack.enter_context(started("redis-server", *options))
         eventually(lambda: is_listening(redis, redis_port))
-        serve = [sys.executable, "-m", "django", "runserver", "--noreload", f"127.0.0.1:{web_port}"]
+        serve = [sys.executable, "-c", DJANGO, "runserver", "--noreload", f"127.0.0.1:{web_port}"]
         web = stack.enter_context(started(*serve, env=env))
         worker = stack.enter_context(started(sys.executable, "-c", WORKER, env=env))
         http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{web_port}", timeout=60, trust_env=False))
