@@ -13,7 +13,8 @@ from tests.compatibility import release
 from tests.support.forking import ROOT
 from tests.support.postgres import PostgresServer
 
-_PAIRS = 21
+# Two processes of the same code can differ by a tenth, so each side has several.
+_PROCESSES, _PAIRS = 3, 8
 # Short, so that the machine's speed changes little within a pair.
 _SIZES = {"loop": 200, "steps": 200, "fan_out": 500, "approval": 30, "chat": 60}
 _SERVE = "import sys; sys.path.{}; from benchmarks.engines.serving import main; main(sys.argv[2])"
@@ -39,13 +40,17 @@ def _process(server: PostgresServer, backend: str, *, is_release: bool) -> Itera
             yield measure
 
 
-def _compare(old: Measure, new: Measure, workload: str) -> list[str]:
+def _take_turns(old: Measure, new: Measure, workload: str) -> list[tuple[float, float]]:
     pairs = []
     for number in range(_PAIRS + 1):
         times = {each: each(workload) for each in ((old, new) if number % 2 else (new, old))}
         pairs.append((times[old], times[new]))
-    olds, news = zip(*pairs[1:], strict=True)  # the first pair is a warm-up
-    low, middle, high = statistics.quantiles([after / before for before, after in pairs[1:]])
+    return pairs[1:]  # the first is a warm-up
+
+
+def _summary(pairs: list[tuple[float, float]]) -> list[str]:
+    olds, news = zip(*pairs, strict=True)
+    low, middle, high = statistics.quantiles([after / before for before, after in pairs])
     medians = [f"{statistics.median(times):.3g}" for times in (olds, news)]
     return [*medians, f"{middle:.2f}", f"{low:.2f} to {high:.2f}", f"{sum(news) / sum(olds):.2f}"]
 
@@ -56,7 +61,11 @@ def report(server: PostgresServer, backends: Sequence[str], workloads: Sequence[
     release.install()
     rows = []
     for backend in backends:
-        with _process(server, backend, is_release=True) as old, _process(server, backend, is_release=False) as new:
-            rows += [[backend, name.replace("_", "-"), *_compare(old, new, name)] for name in workloads]
+        pairs: dict[str, list[tuple[float, float]]] = {name: [] for name in workloads}
+        for _ in range(_PROCESSES):
+            with _process(server, backend, is_release=True) as old, _process(server, backend, is_release=False) as new:
+                for name in workloads:
+                    pairs[name] += _take_turns(old, new, name)
+        rows += [[backend, name.replace("_", "-"), *_summary(pairs[name])] for name in workloads]
     ratios = ["Today over it: median pair", "middle half of the pairs", "all pairs added up"]
     print_table(["Database", "Workload", f"{release.COMMIT}, ms", "Today, ms", *ratios], rows)

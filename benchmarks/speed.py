@@ -1,5 +1,6 @@
 """ilmek beside its peers and the floor."""
 
+import gc
 import importlib
 import statistics
 import subprocess
@@ -27,6 +28,7 @@ async def measure(engine_name: str, url: str | None, workloads: Sequence[str]) -
             if workload := getattr(engine, name, None):
                 await workload(_WARM_UP)
                 before = bytes_on_disk(url) if url else 0
+                gc.collect()  # or a full collection, longer than some workloads, falls on the same one in every round
                 figures[name] = await workload(SIZES[name]) / SIZES[name] * 1000
                 if name == "chat" and url:
                     figures["stored"] = (bytes_on_disk(url) - before) / (SIZES[name] * 2 * MESSAGE_BYTES)
