@@ -72,6 +72,7 @@ class Model:
         self.history = []  # oldest first
         self.effects = []
         self.failed_step = None
+        self.in_flight = None, None  # the work that a crash cut off, and its step
 
     def run(self, at, trouble, text, discard, submit):
         point, status, origin = self._open(at)
@@ -119,6 +120,9 @@ class Model:
         if self.status in ("done", "cancelled"):
             return self.status
         work, nodes = self.now.work, PROGRAM[self.now.stage]
+        cut_off, step = self.in_flight
+        if cut_off is work:  # its step is finished, since the effect may have happened
+            self._task(None, [step], None)
         ends = [work.results.get(node) or self._stopped_task(node, nodes[node]) for node in nodes]
         self.now = Point(self.now.log + [line for lines in ends for line in lines], END, Work())
         self._checkpoint()
@@ -167,10 +171,11 @@ class Model:
 
     def _superstep(self, trouble):
         work, nodes = self.now.work, PROGRAM[self.now.stage]
+        self.in_flight = None, None
         blocked = work.halted if work.open else set()
         ends = {node: self._task(node, nodes[node], trouble) for node in nodes.keys() - work.results.keys() - blocked}
         if Crash in ends.values():  # only steps outlive a crash
-            self.status = "stalled"
+            self.status, self.in_flight = "stalled", (work, trouble[0])
             raise Crash
         work.results |= {node: end for node, end in ends.items() if isinstance(end, list)}
         halted = {node for node, end in ends.items() if end is None}

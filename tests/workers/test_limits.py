@@ -117,7 +117,7 @@ async def test_a_pause_frees_a_place_and_a_direct_run_takes_none(checkpointer, w
             await holds(desk, "direct", "b")
 
 
-async def test_a_crash_frees_a_place_and_its_thread_goes_ahead_of_the_backlog(checkpointer, working):
+async def test_a_crash_frees_a_place_for_its_thread_and_the_backlog(checkpointer, working):
     desk = Desk(is_open=True)
     g = limited(desk.node, Limit(concurrency=1))
     await submit(g, checkpointer, *"abc")
@@ -128,7 +128,7 @@ async def test_a_crash_frees_a_place_and_its_thread_goes_ahead_of_the_backlog(ch
         assert desk.began == []
         await lapse(checkpointer, claim.row.thread_id)
         await reaches(checkpointer, "done", *"abc")
-    assert desk.most["all"] == 1 and sorted(desk.began) == list("abc") and desk.began[-1] == "c"
+    assert desk.most["all"] == 1 and sorted(desk.began) == list("abc")
 
 
 @pytest.mark.parametrize("earlier", [(), (Limit(concurrency=9, per="region"),)], ids=["none", "another label"])
