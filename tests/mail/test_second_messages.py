@@ -11,6 +11,7 @@ from ilmek import START, Append, ThreadStateError, Worker, get_thread, graph, re
 from ilmek.runtime.diagnosis import replay_problems
 from ilmek.storage.mail.inputs import waiting_numbers
 from tests.mail.support import due, status
+from tests.mail.tap import mail_tap
 from tests.replay.support import Shop
 from tests.support.graphs import Log, one_node, until
 from tests.support.released_backend import ReleasedBackend, Tables
@@ -154,6 +155,52 @@ async def test_a_message_after_the_stop_button_needs_no_worker(say, checkpointer
     await say("ask")
     await checkpointer.stop("t")
     assert (await say("1")).state.log == ["ask", "ask stopped", "1", "1!"]
+
+
+async def test_a_failure_of_the_stopped_work_is_the_threads_and_not_the_waiters(say, checkpointer):
+    async def fails_when_stopped(state, ctx):
+        try:
+            await ctx.interrupt()
+        except ilmek.Stopped:
+            raise ConnectionError from None
+
+    await say("ask", g := one_node(fails_when_stopped))
+    assert (await say("1", g, if_busy="stop")).status == "error"
+    assert "ConnectionError" in (await checkpointer.describe("t")).error
+
+
+async def test_a_waiter_raises_what_keeps_it_from_winding_the_work_down(say, on, checkpointer):
+    async def refuse_the_claim(side, method):
+        if (await checkpointer.read_thread("t")).thread.status == "queued" and side == "before":
+            raise RuntimeError("a fault in the backend")
+
+    await say("ask")
+    with pytest.raises(RuntimeError, match="a fault in the backend"):
+        await say("1", if_busy="stop", checkpointer=mail_tap(checkpointer, refuse_the_claim))
+    assert (await recover(CHAT, **on)).state.log == ["ask", "ask stopped", "1", "1!"]
+
+
+async def reply_in_a_subgraph(state, ctx):
+    return {"log": (await ctx.call("reply", REPLY, {"log": state.log[-1:]})).log[1:]}
+
+
+REPLY, NESTED = one_node(reply, name="reply"), one_node(reply_in_a_subgraph)
+
+
+@pytest.mark.parametrize("first", ["held", "ask"])
+@pytest.mark.parametrize("if_busy", ["enqueue", "stop"])
+async def test_inputs_wait_for_work_that_is_inside_a_subgraph(say, begin, on, shop, first, if_busy):
+    task = await begin(first, g=NESTED) if first == "held" else await say(first, NESTED)
+    for message in "12":
+        await say(message, NESTED, if_busy=if_busy if message == "1" else "enqueue").submit()
+    if first == "held":
+        if if_busy == "enqueue":
+            shop.release("held")
+        await task
+    elif if_busy == "enqueue":
+        await resume(NESTED, True, **on)
+    ended = f"{first}!" if if_busy == "enqueue" else f"{first} stopped"
+    assert (await recover(NESTED, **on)).state.log == [first, ended, "1", "1!", "2", "2!"]
 
 
 async def test_a_turn_that_a_fork_cut_off_gives_the_state_that_it_had_reached(say, on):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ilmek.errors import IncompatibleThreadError, StorageError, ThreadStateError
+from ilmek.errors import LeaseLostError, ThreadStateError
 from ilmek.graphs.compiled import Graph
 from ilmek.results import Result
 from ilmek.runtime.call.call import Call
@@ -24,7 +24,7 @@ from ilmek.storage.hints import thread_topic
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.mail import inputs
 from ilmek.storage.rows import ThreadRow
-from ilmek.storage.status import status_of
+from ilmek.storage.status import FAILED, status_of
 from ilmek.storage.stopping.marks import is_stopped
 
 _FOR_THE_FIRST_CALL = ("by", "labels", "request_id", "checkpoint_id", "if_busy", "only_if", "wait")
@@ -108,12 +108,14 @@ class _Waiter:
 
     async def _wind_down(self) -> None:
         """If the stopped work fails, the thread says so. It is another call's failure, and is not raised here."""
+        call = Call(self.graph, WindDown(), self.options)
         try:
-            await Call(self.graph, WindDown(), self.options).run()
-        except (IncompatibleThreadError, StorageError):
-            raise
-        except Exception:
+            await call.run()
+        except LeaseLostError:  # the thread says what became of it
             pass
+        except Exception:
+            if call.draft is None or call.draft.status not in FAILED:
+                raise
 
     async def _as_it_ended(self, row: ThreadRow) -> Result[Any]:
         """Another call has run the input, or none will."""
