@@ -3,18 +3,14 @@
 Only a worker moves the threads on, and only when they are due. So a lost wake-up leaves one unfinished.
 """
 
-import asyncio
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 
 import pytest
 
-from ilmek import ChildError, StorageError, Worker, get_thread, run
-from ilmek.storage import TransientStorageError
+from ilmek import ChildError, Worker, get_thread, run
+from tests.faults.points import FaultAtPoint, on_each_side, with_each_fault
 from tests.mail.support import in_mailbox
-from tests.mail.tap import mail_tap
-from tests.support.clock import lapse
 from tests.support.graphs import one_node
 
 
@@ -50,33 +46,14 @@ async def order(state, ctx):
 ORDER = one_node(order)
 
 
-class Life:
-    def __init__(self, backend, fault, side, point):
-        self.backend, self.fault, self.side, self.point = backend, fault, side, point
-        self.thread_id, self.writes, self.effects = f"order {point}", 0, Counter()
+class Life(FaultAtPoint):
+    def __init__(self, *fault):
+        super().__init__(*fault)
+        self.thread_id, self.effects = f"order {self.point}", Counter()
 
     async def effect(self, name: str) -> str:
         self.effects[name] += 1
         return name
-
-    async def hook(self, side, method):
-        if side == self.side and method != "write_renewal":
-            self.writes += 1
-            if self.writes != self.point:
-                return
-            if self.fault == "lost connection":
-                raise TransientStorageError("connection lost")
-            self.tap.die() if self.fault == "crash" else self.call.cancel()
-
-    async def attempt(self, call):
-        """Whether the call came to its end."""
-        self.tap = mail_tap(self.backend, self.hook)
-        self.call = asyncio.ensure_future(call(self.tap))
-        with suppress(StorageError, asyncio.CancelledError):
-            await self.call
-        for info in await self.backend.threads(status="running"):
-            await lapse(self.backend, info.thread_id)
-        return not (self.tap.dead or self.call.cancelled())
 
     async def send(self, call):
         """A client repeats what it is unsure of, with the same request id. Then the workers do what is due."""
@@ -112,8 +89,8 @@ class Life:
         return outcome
 
 
-@pytest.mark.parametrize("side", ["before", "after"])
-@pytest.mark.parametrize("fault", ["lost connection", "crash", "cancellation"])
+@on_each_side
+@with_each_fault
 @pytest.mark.parametrize(
     "backend", ["memory", *(pytest.param(name, marks=pytest.mark.long) for name in ("sqlite", "postgres"))]
 )
