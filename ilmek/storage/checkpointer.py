@@ -35,7 +35,7 @@ from ilmek.storage.stopping.marks import without_stop
 from ilmek.storage.streams.endings import commit_cutting_off
 from ilmek.storage.streams.retention import drop_old_events
 from ilmek.storage.streams.subscription import subscribe
-from ilmek.storage.upkeep.retention import entry_dropper, every_thread, expired_threads, prune_thread
+from ilmek.storage.upkeep.retention import entry_dropper, every_thread, expired_threads, expiry_time, prune_thread
 from ilmek.storage.upkeep.stats import ThreadCount, count_threads
 
 
@@ -284,8 +284,8 @@ class Checkpointer(Port):
 
         `dry_run` only counts. `on_progress` is called after each thread.
         """
-        deleted, age = 0, round(checked_seconds(older_than, "older_than") * 1e6)
-        async for row in expired_threads(self, age):
+        deleted, until = 0, await expiry_time(self, round(checked_seconds(older_than, "older_than") * 1e6))
+        async for row in expired_threads(self, until):
             # The revision spares a thread that was run again since it was listed.
             if dry_run or await retrying(self, self.drop_thread, row.uid, revision=row.revision):
                 deleted += 1
@@ -294,7 +294,7 @@ class Checkpointer(Port):
             if on_progress:
                 on_progress()
         if not dry_run:
-            await signals.expire_signals(self, age)
+            await signals.expire_signals(self, until)
         return deleted
 
     def _tell_holder(self, row: ThreadRow, cause: str) -> None:

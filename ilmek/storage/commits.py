@@ -110,7 +110,8 @@ async def commit(
     """
     parent = parent_of(transition.thread) if transition.thread.status in ENDED else None
     if parent is not None:
-        attachments = [*attachments, required(store, Parents, "a child thread").nudging(parent.uid)]
+        done = transition.thread.thread_id if transition.thread.status == "done" else None
+        attachments = [*attachments, required(store, Parents, "a child thread").nudging(parent.uid, done)]
     if is_stored := await _write_once(store, transition, attachments):
         if parent is not None:
             store._local.hints.send(thread_topic(parent.thread_id))

@@ -18,6 +18,7 @@ class ThreadDetails(TypedDict, total=False):
     stream: dict[str, Any]  # where the stored events of the work under way stand: a `Mark`
     publishes: bool  # so that `cancel`, which has no graph, tells the readers of a thread that was at rest
     parent: list[Any]  # of a child: see `Parent`
+    awaited: list[str]  # of a parent: see `Parents.nudging`
     inputs: int  # how many inputs have had to wait, which is the number of the latest
     waiting: int  # how many of the latest still do
     put_off: list[list[int]]  # the number and the time of each that was submitted with a delay

@@ -268,7 +268,7 @@ class InMemoryCheckpointer(Checkpointer):
             self._events.drop_thread(uid)
             self._queue.remove(thread.row)
             self._tags.drop_thread(uid)
-            self._mailboxes.drop_thread(thread.row)
+            self._mailboxes.drop_thread(thread.row, spares_waiting=revision is not None)
             self._inputs.drop_thread(thread.row)
             for token in [token for token, row in self._pauses.items() if row.thread_id == thread.row.thread_id]:
                 del self._pauses[token]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.children.parents import NUDGED, Parents
+from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment, Attachments
 from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
 from ilmek.storage.rows import Transition
@@ -43,6 +44,8 @@ class MailboxesSuite:
         for after in ({"n": rows[0].at}, {"n": rows[0].at, AWKWARD: rows[1].at}):
             assert _values(await mail.read_signals("t1", after, 5)) == ["2", "4"]
         assert await mail.read_mailbox("t1", set_aside=False, limit=3) == (5, rows)
+        assert [await mail.read_newest(each) for each in ("t2", "t3")] == [(await _waiting(mail, "t2"))[0].at, None]
+        assert await mail.read_newest("t1") == (await mail.read_mailbox("t1", set_aside=False, limit=9))[1][-1].at
         assert (await mail.read_mailboxes(after="", limit=1))[1] == ["t1"]
         assert (await mail.read_mailboxes(after="t1", limit=5))[1] == ["t2"]
 
@@ -132,6 +135,19 @@ class MailboxesSuite:
             noticed, _ = await asyncio.gather(has_noticed(uid), send(uid))
             assert noticed or (await stored(checkpointer, f"t{uid}")).due_at is not None
 
+    async def test_a_removal_by_revision_leaves_the_signals_that_wait(self, checkpointer: Checkpointer) -> None:
+        mail = offered(checkpointer, Mailboxes)
+        await create(checkpointer)
+        for value in "123":
+            await _send(mail, value, request_id=value)
+        first, second, third = await _waiting(mail)
+        await _attach(checkpointer, mail.taking([third.key]), mail.setting_aside(second.key, "why"))
+        assert await mail.write_watch("t1", "held", ["n"])
+        assert await checkpointer.drop_thread(1, revision=1)
+        assert (await _waiting(mail), await mail.read_newest("t1")) == ([first], first.at)
+        assert await mail.read_mailbox("t1", set_aside=True, limit=1) == (0, [])
+        assert [(await _send(mail, "4", request_id=each)).outcome for each in "123"] == ["repeated", "stored", "stored"]
+
     async def test_mail_goes_with_its_thread_or_unclaimed(self, checkpointer: Checkpointer) -> None:
         mail = offered(checkpointer, Mailboxes)
         await create(checkpointer)
@@ -191,3 +207,14 @@ class ParentsSuite:
             await _attach(checkpointer, parents.nudging(uid))
         _, due = await checkpointer.read_due("g", version=1, limit=9, after=None)
         assert [row.uid for row in due] == [4, 2, 3] and due[0].due_at == 5
+
+    async def test_the_awaited_child_or_a_failed_one_makes_its_parent_due(self, checkpointer: Checkpointer) -> None:
+        parents = offered(checkpointer, Parents)
+        await create(checkpointer)
+        cases = [(["a"], "a"), (["a"], None), ([], "b")]
+        for uid, (awaited, done) in enumerate(cases, 2):
+            row = a_thread(uid, status="sleeping", lease=None, due_at=None)
+            await create(checkpointer, with_details(row, awaited=awaited, labels={"awaited": '["c"]'}))
+            await _attach(checkpointer, parents.nudging(uid, done))
+        _, due = await checkpointer.read_due("g", version=1, limit=9, after=None)
+        assert [(row.uid, details_of(row).get("awaited")) for row in due] == [(2, ["a"]), (3, ["a"]), (4, None)]

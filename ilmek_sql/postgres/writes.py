@@ -182,7 +182,7 @@ def _change(sql: Statements, gate: sa.CTE, place: int, shape: Shape) -> Insert |
     chosen = [is_allowed, in_index, *(table.c[name] == row[name] for name in key)]
     if verb == "delete":
         return table.delete().where(*chosen)
-    return table.update().where(*chosen).values({name: row[name] for name in columns} | {**computed(sql)})
+    return table.update().where(*chosen).values({name: row[name] for name in columns} | {**computed(sql, row)})
 
 
 def _change_parameters(place: int, shape: Shape) -> dict[str, sa.Column[Any]]:

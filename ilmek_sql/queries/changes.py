@@ -24,7 +24,8 @@ class Shape(NamedTuple):
     table: sa.Table
     key: tuple[str, ...]
     columns: tuple[str, ...]
-    computed: Callable[[Statements], Mapping[str, Expression]] = lambda sql: {}  # further columns that an update sets
+    # What an update sets besides, or in place of, the values that it is given.
+    computed: Callable[[Statements, Mapping[str, Expression]], Mapping[str, Expression]] = lambda sql, given: {}
 
 
 @dataclass(frozen=True, slots=True)

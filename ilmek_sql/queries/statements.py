@@ -10,6 +10,7 @@ from sqlalchemy.dialects.sqlite.aiosqlite import SQLiteDialect_aiosqlite
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from ilmek.storage.rows import CheckpointRow, EntryRow
+from ilmek_sql.queries.mail_tables import WAITING
 from ilmek_sql.queries.tables import tables_in
 
 Expression: TypeAlias = sa.ColumnElement[Any]
@@ -209,13 +210,18 @@ def thread_removal(sql: Statements, uid: Expression, revision: Expression) -> li
     owner = sa.select(threads.c.uid).where(chosen)
     thread_id = sa.select(threads.c.thread_id).where(chosen).scalar_subquery()
     owned = (tables.checkpoints, tables.journal, tables.requests, tables.events, tables.event_floors, tables.tags)
+    boxes, signals = tables.mailboxes, tables.signals
+    its_signals = signals.c.thread_id == thread_id
+    # A delivery does not move the revision, so a removal that goes by it leaves the signals that wait.
+    is_unwanted = sa.or_(revision.is_(None), signals.c.state != sa.literal_column(f"'{WAITING}'"))
     return [
         # A sender locks the mailbox and then the thread, so the other order could deadlock.
-        sa.select(ONE).where(tables.mailboxes.c.thread_id == thread_id).with_for_update(),
+        sa.select(ONE).where(boxes.c.thread_id == thread_id).with_for_update(),
         owner.with_for_update(),
         *(table.delete().where(table.c.uid == owner.scalar_subquery()) for table in (*owned, tables.inputs)),
         tables.pauses.delete().where(tables.pauses.c.thread_id == thread_id),
-        *(table.delete().where(table.c.thread_id == thread_id) for table in (tables.mailboxes, tables.signals)),
+        signals.delete().where(its_signals, is_unwanted),
+        boxes.delete().where(boxes.c.thread_id == thread_id, ~sa.exists().where(its_signals)),
         threads.delete().where(chosen),
     ]
 

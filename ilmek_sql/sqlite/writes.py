@@ -109,7 +109,7 @@ def _change(sql: Statements, shape: Shape) -> sa.ClauseElement:
     chosen = [table.c[name] == given[name] for name in key]
     if verb == "delete":
         return table.delete().where(*chosen)
-    return table.update().where(*chosen).values({name: given[name] for name in columns} | {**computed(sql)})
+    return table.update().where(*chosen).values({name: given[name] for name in columns} | {**computed(sql, given)})
 
 
 def _creation(sql: Statements) -> sa.ClauseElement:

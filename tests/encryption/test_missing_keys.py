@@ -50,6 +50,12 @@ async def test_each_call_names_the_cause_and_leaves_the_thread_untouched(having,
     await finish(having(NEW))
 
 
+async def test_expire_needs_no_key_for_a_thread_with_mail(having):
+    await run(SHEETS, thread_id="t", checkpointer=having(NEW))
+    await having(NEW).deliver("t", "result", secret("signal"))
+    assert await having().expire(0) == 1
+
+
 def refusals(caplog):
     return [each for each in caplog.records if "encrypted with the key" in each.getMessage()]
 

@@ -185,25 +185,6 @@ async def test_a_deadline_leaves_a_child_running(on, checkpointer, children, clo
     assert (await recover(g, **on)).state.log == ["late"]
 
 
-async def test_a_parent_of_many_replays_for_batches_of_them(on, checkpointer, children, clock):
-    await run(g := fan_out(100, passes := []), **on)
-    first, *rest = await children()
-    await recover(CHILD, **first)
-    await recover(g, **on)
-    assert (len(passes), await due(checkpointer)) == (1, [])
-    clock.advance(6)
-    assert await due(checkpointer) == ["t"]
-    await recover(g, **on)
-    assert len(passes) == 2
-    for child in rest[:68]:
-        await recover(CHILD, **child)
-        await recover(g, **on)
-    assert len(passes) < 15
-    for child in rest[68:]:
-        await recover(CHILD, **child)
-    assert (await recover(g, **on)).state.n == 9900
-
-
 async def test_workers_run_a_whole_family(on, checkpointer):
     g = fan_out(40, [])
     await run(g, **on).submit()

@@ -12,6 +12,7 @@ from ilmek import END, START, InMemoryCheckpointer, graph, recover, resume, resu
 from ilmek.runtime.diagnosis import replay_problems
 from ilmek.storage import Mailboxes
 from tests.mail.support import due, in_mailbox, status
+from tests.mail.tap import mail_tap
 from tests.support.graphs import Gate, Log, one_node, side_by_side, until
 from tests.support.released_backend import ReleasedBackend, Tables
 
@@ -337,13 +338,18 @@ async def test_mail_goes_with_its_thread_or_when_none_came(checkpointer, clock):
     assert left == [["asleep"], [], ["recent"], []]
 
 
-async def test_a_mailbox_holds_ten_thousand():
+@pytest.mark.parametrize(
+    "backend", ["memory", *(pytest.param(name, marks=pytest.mark.long) for name in ("sqlite", "postgres"))]
+)
+async def test_a_mailbox_holds_ten_thousand(checkpointer):
     async def node(state, ctx):
         return {"n": len(await ctx.drain("n"))}
 
-    checkpointer = InMemoryCheckpointer()
-    for number in range(10_000):
-        await checkpointer.deliver("t", "n", number)
+    async def send(numbers):
+        for number in numbers:
+            await checkpointer.deliver("t", "n", number)
+
+    await asyncio.gather(*(send(range(start, 10_000, 20)) for start in range(20)))
     with pytest.raises(ilmek.LimitError, match="10,000 signals"):
         await checkpointer.deliver("t", "other", 0)
     assert (await run(one_node(node), thread_id="t", checkpointer=checkpointer)).state.n == 10_000
@@ -387,6 +393,22 @@ async def test_expire_spares_a_finished_thread_while_a_newer_signal_waits(on, ch
     assert (await checkpointer.expire(50), await in_mailbox(checkpointer)) == (0, ["for its next run"])
     clock.advance(100)
     assert (await checkpointer.expire(50), await in_mailbox(checkpointer)) == (1, [])
+
+
+@pytest.mark.parametrize("age", [0, 50])
+@pytest.mark.parametrize("has_old_mail", [False, True])
+async def test_a_signal_that_comes_just_as_its_thread_expires_is_kept(on, checkpointer, clock, age, has_old_mail):
+    async def deliver_at_the_last_moment(side, method):
+        if (side, method) == ("before", "drop_thread"):
+            assert await checkpointer.deliver("t", "n", "just in time")
+
+    await run(one_node(lambda state: None), **on)
+    if has_old_mail:
+        await checkpointer.deliver("t", "n", "old")
+    clock.advance(100)
+    assert await mail_tap(checkpointer, deliver_at_the_last_moment).expire(age) == 1
+    assert (await run(one_node(receive_one), **on)).state.log == ["just in time"]
+    assert await in_mailbox(checkpointer) == []
 
 
 async def test_a_signal_that_a_stopped_task_had_taken_is_logged(build, on, checkpointer, caplog):

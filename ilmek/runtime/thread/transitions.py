@@ -1,7 +1,7 @@
 """Committing a draft as its thread's next revision."""
 
 from ilmek.runtime.thread.draft import Draft
-from ilmek.runtime.thread.mail.arrivals import due_for_mail
+from ilmek.runtime.thread.mail.arrivals import due_for_mail, with_awaited
 from ilmek.runtime.thread.publishing.marking import with_events
 from ilmek.runtime.thread.views import finished_as
 from ilmek.runtime.thread.waits import inbox_rows, inbox_tags
@@ -63,6 +63,8 @@ async def commit_draft(
     turn: list[Attachment] = []
     if "turn" in details and not draft.head.tasks and lease is None and draft.store is not None:
         row, turn = ending_turn(draft.store, row, finished_as(draft), draft.head.checkpoint.seq)
+    if draft.mail is not None or "awaited" in details:
+        row = with_awaited(row, draft, is_release=by_run and work is Work.SETTLED)
     events: list[Attachment] = []
     if draft.head.graph.publish or "stream" in details:
         row, events = await with_events(draft, row, by_run=by_run)

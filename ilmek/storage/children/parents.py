@@ -22,11 +22,14 @@ class Parents(Extension):
     description = "parents of threads"
 
     @abstractmethod
-    def nudging(self, uid: int) -> Attachment:
+    def nudging(self, uid: int, done: str | None = None) -> Attachment:
         """Lock the row of this thread, if it exists, until the write commits, and change it so:
 
         If it is "sleeping" or "interrupted", its `due_at` becomes now at the latest. Unless its `stamps` begin with
         "child-ended!", that goes in front of them, of which 192 characters are kept, and its `revision` grows by one.
+
+        `done` is the id of a child that has ended well. If the row has the detail "awaited", a list of one other id,
+        its `due_at` may stay as it is.
         """
 
 

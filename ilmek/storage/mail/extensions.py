@@ -26,7 +26,10 @@ class Delivery(NamedTuple):
 
 
 class Mailboxes(Extension):
-    """A mailbox for each thread id, whether or not the thread exists. `drop_thread` empties the thread's.
+    """A mailbox for each thread id, whether or not the thread exists.
+
+    `drop_thread` empties the thread's. Given a `revision` it leaves the signals that wait, since one may have come
+    after the caller looked; they are then mail for a thread that does not exist.
 
     A run watches names before it halts for them, and then reads once more. So either it sees a signal, or the signal
     finds the watch and rings the thread. All other signals leave the thread's row alone.
@@ -64,6 +67,10 @@ class Mailboxes(Extension):
     @abstractmethod
     async def read_mailbox(self, thread_id: str, *, set_aside: bool, limit: int) -> tuple[int, Sequence[SignalRow]]:
         """How many signals are waiting, or were set aside, and the oldest `limit` of them by `at`."""
+
+    @abstractmethod
+    async def read_newest(self, thread_id: str) -> int | None:
+        """The latest `at` of the signals that are waiting."""
 
     @abstractmethod
     async def read_mailboxes(self, *, after: str, limit: int) -> tuple[int, Sequence[str]]:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from ilmek.storage.children.parents import NUDGED, Parents, is_nudged
 from ilmek.storage.commits import STAMP_LENGTH, STAMPS_KEPT
+from ilmek.storage.details import details_of
 from ilmek.storage.extensions import Attachment
 from ilmek.storage.mail.extensions import Delivery, InputRow, Mailboxes, SignalRow, WaitingInputs
 from ilmek.storage.rows import ThreadRow
@@ -105,6 +106,11 @@ class MemoryMailboxes(Mailboxes):
             rows = [row for each in ([box.set_aside] if set_aside else box.waiting.values()) for row in each.values()]
             return len(rows), heapq.nsmallest(limit, rows, key=_at)
 
+    async def read_newest(self, thread_id: str) -> int | None:
+        with self._lock:
+            waiting = box.waiting if (box := self._boxes.get(thread_id)) else {}
+            return max((next(reversed(rows.values())).at for rows in waiting.values()), default=None)
+
     async def read_mailboxes(self, *, after: str, limit: int) -> tuple[int, Sequence[str]]:
         with self._lock:
             return self._now(), heapq.nsmallest(limit, (each for each in self._boxes if each > after))
@@ -145,9 +151,16 @@ class MemoryMailboxes(Mailboxes):
             if not box.known:
                 del self._boxes[thread_id]
 
-    def drop_thread(self, row: ThreadRow) -> None:
+    def drop_thread(self, row: ThreadRow, *, spares_waiting: bool) -> None:
         """Called under the lock."""
-        for key in self._boxes.pop(row.thread_id).known if row.thread_id in self._boxes else ():
+        if (box := self._boxes.get(row.thread_id)) is None:
+            return
+        if spares_waiting and box.count:
+            box.known = {key: known for key, known in box.known.items() if key in self._places}
+            box.requests = {request_id for _, request_id in box.known.values()}
+            box.set_aside, box.watched = {}, frozenset()
+            return
+        for key in self._boxes.pop(row.thread_id).known:
             self._places.pop(key, None)
 
 
@@ -197,12 +210,12 @@ class MemoryParents(Parents):
     ) -> None:
         self._now, self._threads, self._attach, self._place = now, threads, attach, place
 
-    def nudging(self, uid: int) -> Attachment:
+    def nudging(self, uid: int, done: str | None = None) -> Attachment:
         def nudge() -> None:
             if (thread := self._threads.get(uid)) is not None:
-                thread.row = _made_due(
-                    thread.row if is_nudged(thread.row) else _stamped(thread.row, NUDGED), self._now()
-                )
+                row = thread.row if is_nudged(thread.row) else _stamped(thread.row, NUDGED)
+                is_awaited = done is None or done in details_of(row).get("awaited", [done])
+                thread.row = _made_due(row, self._now()) if is_awaited else row
                 self._place(thread.row)
 
         return self._attach(nudge)

@@ -61,19 +61,19 @@ async def prune_signals(port: Port, thread_id: str | None) -> None:
         await retrying(port, mailboxes.drop_taken, thread_id, until=now - age)
 
 
-async def expire_signals(port: Port, age: int) -> None:
-    """Delete the old mail of threads that do not exist."""
+async def expire_signals(port: Port, until: int) -> None:
+    """Delete the mail up to this time of threads that do not exist."""
     if (mailboxes := port.extension(Mailboxes)) is not None:
-        async for now, thread_id in _every_mailbox(port, mailboxes):
-            await retrying(port, mailboxes.drop_unclaimed, thread_id, until=now - age)
+        async for _, thread_id in _every_mailbox(port, mailboxes):
+            await retrying(port, mailboxes.drop_unclaimed, thread_id, until=until)
 
 
 async def has_mail_since(port: Port, thread_id: str, time: int) -> bool:
     """Such a signal may be meant for the thread's next run. It would be kept even if there were no thread."""
     if (mailboxes := port.extension(Mailboxes)) is None:
         return False
-    _, rows = await retrying(port, mailboxes.read_mailbox, thread_id, set_aside=False, limit=MAX_SIGNALS)
-    return any(row.at > time for row in rows)
+    newest = await retrying(port, mailboxes.read_newest, thread_id)
+    return newest is not None and newest > time
 
 
 async def drop_unclaimed_signals(port: Port, thread_id: str) -> None:

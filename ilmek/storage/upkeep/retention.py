@@ -27,14 +27,20 @@ async def every_thread(port: Port, status: str | None = None) -> AsyncIterator[t
         after = (rows[-1].created_at, rows[-1].thread_id)
 
 
-async def expired_threads(port: Port, age: int) -> AsyncIterator[ThreadRow]:
+async def expiry_time(port: Port, age: int) -> int:
+    """Fixed as `expire` begins, so that nothing which comes while it works is old enough."""
+    now, _ = await retrying(port, port.read_threads, graph=None, status=None, limit=1, after=None)
+    return now - age
+
+
+async def expired_threads(port: Port, until: int) -> AsyncIterator[ThreadRow]:
     for status in ("done", "cancelled"):
-        async for now, row in every_thread(port, status):
-            if row.created_at > now - age:
+        async for _, row in every_thread(port, status):
+            if row.created_at > until:
                 break  # the rest were made later still
-            if row.updated_at > now - age or await _may_be_joined(port, row):
+            if row.updated_at > until or await _may_be_joined(port, row):
                 continue
-            if not await has_mail_since(port, row.thread_id, now - age):
+            if not await has_mail_since(port, row.thread_id, until):
                 yield row
 
 

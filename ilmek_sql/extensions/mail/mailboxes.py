@@ -85,6 +85,10 @@ class SQLMailboxes(Mailboxes):
     def _signals(self, rows: Rows, thread_id: str) -> list[SignalRow]:
         return sorted((self._client.encryption.open(SignalRow._make(row), thread_id) for row in rows), key=_at)
 
+    async def read_newest(self, thread_id: str) -> int | None:
+        at: int | None = (await self._client.read({"thread": thread_id}, _newest))[0][0]
+        return at
+
     async def read_mailboxes(self, *, after: str, limit: int) -> tuple[int, Sequence[str]]:
         rows = await self._client.read_page({"after": after, "limit": limit}, _mailboxes)
         return rows[0][0], sorted(row[1] for row in rows if row[1] is not None)
@@ -153,6 +157,12 @@ def _in_state(sql: Statements, set_aside: bool) -> sa.ClauseElement:
     count = keys.with_only_columns(sa.func.count()).scalar_subquery()
     oldest = keys.order_by(other.c.at).limit(number("limit"))
     return sa.select(count, *_columns(signals)).where(signals.c.key.in_(oldest))
+
+
+def _newest(sql: Statements) -> sa.ClauseElement:
+    signals = sql.tables.signals
+    waiting = (signals.c.thread_id == text("thread"), signals.c.state == literal(WAITING))
+    return sa.select(sa.func.max(signals.c.at)).where(*waiting)
 
 
 def _mailboxes(sql: Statements) -> sa.ClauseElement:

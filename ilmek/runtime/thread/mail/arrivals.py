@@ -5,27 +5,24 @@ of a race, or a superstep that is dropped before then, takes nothing.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.mail.children import Ending, ended_children, read_endings
+from ilmek.runtime.thread.mail.putting_off import PutOff, put_off
 from ilmek.runtime.thread.waits import fire_timers
 from ilmek.storage.children.parents import is_nudged
+from ilmek.storage.details import with_details
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details, Entry
 from ilmek.storage.journal.fold import Journal
 from ilmek.storage.journal.paths import Address
-from ilmek.storage.journal.waits import Wait
 from ilmek.storage.mail.extensions import InputRow, SignalRow
 from ilmek.storage.mail.reading import MailboxReader
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow
-
-_MANY_JOINS = 32
-_WORTH_A_REPLAY = 0.25  # the share of them that must have ended
-_LONGEST_PUT_OFF = 5_000_000  # microseconds
 
 
 class Arrival(NamedTuple):
@@ -51,7 +48,7 @@ class Mail:
         self.looked_at = 0  # the latest look has seen all that was stored by this time
         self.new_waits: dict[Address, int] = {}  # each with the rank from which its node has had no outcome yet
         self.endings: dict[str, Ending] = {}  # by the child's id
-        self.put_off_until: int | None = None
+        self.put_off: PutOff | None = None
         self.next_input: InputRow | None = None
         self.taken = 0  # how many signals this run's nodes were given
 
@@ -79,7 +76,7 @@ def sent_by(rows: Iterable[SignalRow]) -> Details:
 async def look_for_mail(draft: Draft, lease: str | None = None) -> None:
     """Call it before `end_waits`. Given the run's lease, a signal that comes later is sure to refuse its release."""
     mail, waits, began = mail_of(draft), draft.journal.mail_waits.copy(), draft.now()
-    put_off_until = None
+    delay = None
     endings: dict[str, Ending] = {}
     if wanted := Counter(wait.signal for wait in waits.values() if wait.signal):
         if lease is not None and not waits.keys() <= mail.new_waits.keys():  # a new one may find its signal there
@@ -87,20 +84,10 @@ async def look_for_mail(draft: Draft, lease: str | None = None) -> None:
         await mail.box.read(wanted, held_keys(draft.journal))
     if joins := [wait for wait in waits.values() if wait.child]:
         ended = await ended_children(mail.port, draft.row, {wait.child for wait in joins})
-        if (put_off_until := _put_off_until(joins, ended, draft.now())) is None:
+        if (delay := await put_off(mail.port, draft.row, draft.journal, ended, draft.now())) is None:
             endings = await read_endings(mail.port, draft.row, ended)
     mail.looked_for, mail.looked_at = set(waits), began
-    mail.endings, mail.put_off_until = endings, put_off_until
-
-
-def _put_off_until(joins: Sequence[Wait], ended: Mapping[str, ThreadRow | None], now: int) -> int | None:
-    """A replay costs as much as its node has children. So with many to come, a few that are done wait for more."""
-    if len(joins) < _MANY_JOINS or not 0 < len(ended) < len(joins) * _WORTH_A_REPLAY:
-        return None
-    done = [row.updated_at for row in ended.values() if row is not None and row.status == "done"]
-    if len(done) < len(ended) or any(wait.eager and wait.child in ended for wait in joins):
-        return None
-    return until if (until := min(done) + _LONGEST_PUT_OFF) > now else None
+    mail.endings, mail.put_off = endings, delay
 
 
 def arrivals(draft: Draft) -> list[Arrival]:
@@ -122,8 +109,20 @@ def arrivals(draft: Draft) -> list[Arrival]:
 def due_for_mail(draft: Draft, due_at: int | None) -> int | None:
     """When a thread that waits for mail is due, its timers aside. `due_at` is as stored, if it was already waiting."""
     if is_nudged(draft.row) and any(wait.child for wait in draft.journal.mail_waits.values()):
-        return due_at or draft.now()
-    return due_at or (draft.mail.put_off_until if draft.mail else None)
+        return min(due_at or draft.now(), draft.now())
+    return due_at or (draft.mail.put_off.until if draft.mail and draft.mail.put_off else None)
+
+
+def with_awaited(row: ThreadRow, draft: Draft, *, is_release: bool) -> ThreadRow:
+    """Name the one child whose good end is worth a look, if there is one. Only a release has just seen them all."""
+    child = None
+    if is_release and draft.mail is not None:
+        children = [wait.child for wait in draft.journal.mail_waits.values() if wait.child]
+        if children and draft.mail.put_off is not None:
+            child = draft.mail.put_off.awaited
+        elif len(children) == 1:
+            child = children[0]
+    return with_details(row, awaited=[child] if child else [])
 
 
 def end_waits(draft: Draft, answers: Sequence[Entry] = ()) -> list[Entry]:

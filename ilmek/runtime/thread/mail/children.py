@@ -38,16 +38,20 @@ def ending_of(loaded: Loaded, parent: ThreadRow) -> Ending | None:
     return Ending(row.updated_at, row.status, row.graph, loaded.checkpoints[-1].version, to_json(value).decode())
 
 
-async def ended_children(port: Port, parent: ThreadRow, children: Collection[str]) -> dict[str, ThreadRow | None]:
-    """The rows of those that have ended; `None` for one that was deleted."""
-    ids, rows = list(children), list[ThreadRow | None]()
+async def children_among(port: Port, parent: ThreadRow, thread_ids: Collection[str]) -> list[ThreadRow]:
+    ids, rows = list(thread_ids), list[ThreadRow | None]()
     if (batches := port.extension(RowBatches)) is None:
         rows += [(await retrying(port, port.read_thread, each)).thread for each in ids]
     else:
         for start in range(0, len(ids), _PAGE):
             rows += await retrying(port, batches.read_rows, ids[start : start + _PAGE])
-    found = {row.thread_id: row for row in rows if row is not None and is_child(row, parent)}
-    return {each: found.get(each) for each in ids if each not in found or found[each].status in ENDED}
+    return [row for row in rows if row is not None and is_child(row, parent)]
+
+
+async def ended_children(port: Port, parent: ThreadRow, children: Collection[str]) -> dict[str, ThreadRow | None]:
+    """The rows of those that have ended; `None` for one that was deleted."""
+    found = {row.thread_id: row for row in await children_among(port, parent, children)}
+    return {each: found.get(each) for each in children if each not in found or found[each].status in ENDED}
 
 
 async def read_endings(port: Port, parent: ThreadRow, children: Collection[str]) -> dict[str, Ending]:
