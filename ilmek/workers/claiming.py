@@ -60,6 +60,12 @@ class Claimer:
         claims, _ = await self._claim([Candidate(graph, "", row, 0, 1, row.uid)], 1)
         return claims[0] if claims else None
 
+    async def front_of_lane(self, graph: Graph[Any], row: ThreadRow) -> int | None:
+        """Since when the first thread has been due in the lane where this one belongs."""
+        read = partial(self._claims.read_lane, version=graph.version, limit=1, after=None)
+        _, rows = await retrying(self._store, read, graph.name, lane_of(row, graph._limited_by))
+        return rows[0].due_at if rows else None
+
     @property
     def is_writing(self) -> bool:
         return self._writes > 0

@@ -1,12 +1,11 @@
 """Each run's own deps."""
 
-import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from ilmek.errors import ArgumentError, StorageError
+from ilmek.errors import ArgumentError
 from ilmek.storage.listings import ThreadInfo
 from ilmek.storage.queue.holds import Claim
 
@@ -27,22 +26,11 @@ def check_deps_for(deps_for: object, deps: object) -> None:
 @contextlib.asynccontextmanager
 async def deps_of(deps_for: DepsFor, info: ThreadInfo, claim: Claim | None) -> AsyncIterator[Any]:
     async with contextlib.AsyncExitStack() as stack:
-        keeper = None if claim is None else asyncio.create_task(_keep(claim))
-        try:
+        # Getting a connection from a busy pool may take longer than a lease.
+        with contextlib.nullcontext() if claim is None else claim.kept():
             deps = deps_for(info)
             if inspect.iscoroutine(deps):
                 deps = await deps
             if isinstance(deps, contextlib.AbstractAsyncContextManager):
                 deps = await stack.enter_async_context(deps)
-        finally:
-            if keeper is not None:
-                keeper.cancel()
         yield deps
-
-
-async def _keep(claim: Claim) -> None:
-    """Getting a connection from a busy pool may take longer than a lease, and there is no run yet to renew it."""
-    with contextlib.suppress(StorageError):  # the run finds out whether it still has the thread
-        while True:
-            await asyncio.sleep(claim.store.lease / 3)
-            await claim.renew()

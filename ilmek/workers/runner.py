@@ -16,22 +16,18 @@ from ilmek.metrics.instruments import current_metrics
 from ilmek.results import Result
 from ilmek.runtime.api import recover_claimed, recover_if_due
 from ilmek.runtime.scope.options import RunOptions, check_checkpointer, read_options
-from ilmek.runtime.thread.leases.takeovers import fence_out
 from ilmek.runtime.thread.opening import open_thread
 from ilmek.runtime.thread.versions import IncompatibleSubgraphError
 from ilmek.storage.checkpointer import Checkpointer
-from ilmek.storage.commits import commit, next_revision, read_state, required, retrying
-from ilmek.storage.details import with_details
+from ilmek.storage.commits import required, retrying
 from ilmek.storage.listings import ThreadInfo, info_of
 from ilmek.storage.mail.extensions import Mailboxes
 from ilmek.storage.port import MissingKeyError
 from ilmek.storage.queue.claims import Claims
 from ilmek.storage.queue.holds import Claim
-from ilmek.storage.queue.lanes import in_lane
-from ilmek.storage.rows import Transition
-from ilmek.storage.status import status_of
 from ilmek.workers.claiming import Claimer
 from ilmek.workers.deps import DepsFor, check_deps_for, deps_of
+from ilmek.workers.out_of_turn import claim_out_of_turn
 from ilmek.workers.pacing import ActiveRuns, RecentFailures
 from ilmek.workers.slots import Lendable, Slots
 
@@ -110,7 +106,7 @@ class Runner:
         if suspect and len(self._suspects) >= (1 if alone else self._most_suspects):
             return None
         slot = None if slots is None else Lendable(slots)
-        task = asyncio.create_task(self._continue(graph, info, alone, slot, may_queue=not suspect))
+        task = asyncio.create_task(self._continue(graph, info, alone, slot))
         if slot is not None:
             task.add_done_callback(lambda _: slot.release())
         if suspect:
@@ -118,9 +114,7 @@ class Runner:
             task.add_done_callback(self._suspects.discard)
         return task
 
-    async def _continue(
-        self, graph: Graph[Any], info: ThreadInfo, alone: bool, slot: Lendable | None, *, may_queue: bool
-    ) -> Outcome:
+    async def _continue(self, graph: Graph[Any], info: ThreadInfo, alone: bool, slot: Lendable | None) -> Outcome:
         try:
             async with self.active.admit(alone):
                 if not graph.limits:
@@ -128,7 +122,8 @@ class Runner:
                     result = await self._with_deps(info, None, run)
                     self.finished += 1
                     return result
-                claiming = asyncio.ensure_future(self._claim_out_of_turn(graph, info.thread_id, may_queue))
+                assert self.claimer is not None
+                claiming = asyncio.ensure_future(claim_out_of_turn(self.store, self.claimer, graph, info.thread_id))
                 try:
                     claim = await asyncio.shield(claiming)
                 except asyncio.CancelledError:
@@ -141,34 +136,27 @@ class Runner:
             self._report(info, error)
             return None
 
-    async def _claim_out_of_turn(self, graph: Graph[Any], thread_id: str, may_queue: bool) -> Claim | None:
-        """A stalled thread gives up its place first. If another takes that, it goes to the front of its lane."""
-        assert self.claimer is not None
-        loaded = await read_state(self.store, thread_id)
-        if (row := loaded.thread) is None or (status := status_of(row, loaded.now)) == "running":
-            return None
-        if row.lease is not None:
-            await fence_out(self.store, loaded)
-        claim = await self.claimer.claim_thread(graph, row)
-        if claim is None and status == "stalled" and may_queue:
-            await self._queue_again(graph, thread_id)
-        return claim
-
-    async def _queue_again(self, graph: Graph[Any], thread_id: str) -> None:
-        now, row, checkpoints, *_ = await read_state(self.store, thread_id)
-        if row is not None and (row.status, row.lease) == ("running", None) and row.crashes < self._max_crashes:
-            row = with_details(row, begun=checkpoints[-1].scope)  # a stop must know that its tasks may have begun
-            queued = next_revision(row, status="queued", due_at=row.created_at, updated_at=now)
-            await commit(self.store, Transition(in_lane(queued, graph._limited_by)))
-
     async def run_claimed(self, claim: Claim, slot: Lendable | None = None) -> Outcome:
         if not self.active.is_open:  # a thread is having its last chance, alone
             await give_back(claim)
             return None
+        if self.failures and info_of(claim.before, claim.now) in self.failures:
+            await give_back(claim, aside=True)
+            return None
+        if 0 < claim.before.crashes == self._max_crashes - 1:
+            return await self._run_alone(claim, slot)
         with self.active.entered():
-            if self.failures and info_of(claim.before, claim.now) in self.failures:
-                await give_back(claim, aside=True)
-                return None
+            return await self._run_claimed(claim, slot)
+
+    async def _run_alone(self, claim: Claim, slot: Lendable | None) -> Outcome:
+        """The last chance of a thread that had to queue for a place after its crash."""
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                with claim.kept():
+                    await stack.enter_async_context(self.active.admit(alone=True))
+            except asyncio.CancelledError:
+                await give_back(claim)
+                raise
             return await self._run_claimed(claim, slot)
 
     async def _run_claimed(self, claim: Claim, slot: Lendable | None) -> Outcome:

@@ -10,7 +10,7 @@ from ilmek.runtime.thread.mail import children as reading
 from tests.mail.support import due, status
 from tests.mail.test_children import CHILD
 from tests.replay.support import Shop
-from tests.support.clock import movable_clock
+from tests.support.clock import lapse, movable_clock
 from tests.support.graphs import one_node
 
 
@@ -145,3 +145,20 @@ async def test_a_long_delay_holds_back_no_failure_and_stands_beside_no_other_wai
             await recover(CHILD, thread_id=children[7], checkpointer=checkpointer, deps=Shop(broken=["work 7"]))
         await family.wait(0)
         assert ChildError.__name__ in (await checkpointer.describe("t")).error
+
+
+@pytest.mark.parametrize("event", ["crash", "stop"])
+async def test_a_crash_or_a_stop_while_children_are_put_off_loses_nothing(family, checkpointer, event):
+    children = await (family := family(gathered)).begin(40)
+    await family.end(*children[:3], apart=3600)
+    if event == "stop":
+        await checkpointer.stop("t")
+        await family.wait(0)
+        assert await status(checkpointer) == "cancelled"
+    else:
+        family.clock.advance(40)
+        await Worker(family.graph, checkpointer)._runner.claimer.claim([family.graph], 1)
+        await lapse(checkpointer)
+    await family.end(*children[3:])
+    assert [info.status for info in await checkpointer.threads(graph="child")] == ["done"] * 40
+    assert event == "stop" or (await checkpointer.stored_state("t"))["log"] == [str(2 * n) for n in range(40)]

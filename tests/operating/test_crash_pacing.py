@@ -15,10 +15,11 @@ def backend():
     return "memory"
 
 
-async def stall(g, checkpointer, thread_id, crashes):
-    await run(g, **on(checkpointer, thread_id)).submit()
+async def stall(g, checkpointer, thread_id, crashes, delay=None):
+    await run(g, **on(checkpointer, thread_id)).submit(delay=delay)
     row = (await checkpointer.read_thread(thread_id)).thread
-    await commit(checkpointer, Transition(next_revision(row, status="running", lease="dead", crashes=crashes - 1)))
+    dead = next_revision(row, status="running", lease="dead", crashes=crashes - 1, progress="1:0")
+    await commit(checkpointer, Transition(dead))
     await lapse(checkpointer, thread_id)
 
 

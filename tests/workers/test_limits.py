@@ -5,9 +5,12 @@ from datetime import timedelta
 
 import pytest
 
-from ilmek import ArgumentError, Limit, Worker, graph, run
+from ilmek import ArgumentError, Limit, StorageError, Worker, graph, run
 from ilmek.storage import Claims
+from tests.faults.tap import Tap
 from tests.operating.support import FAR, ask, count, in_background, on, reaches, serving, status
+from tests.operating.test_crash_pacing import stall
+from tests.replay.support import Shop
 from tests.support.clock import lapse
 from tests.support.databases import query
 from tests.support.graphs import Log, until
@@ -129,6 +132,79 @@ async def test_a_crash_frees_a_place_for_its_thread_and_the_backlog(checkpointer
         await lapse(checkpointer, claim.row.thread_id)
         await reaches(checkpointer, "done", *"abc")
     assert desk.most["all"] == 1 and sorted(desk.began) == list("abc")
+
+
+async def claim_elsewhere(g, checkpointer):
+    await Worker(g, checkpointer)._runner.claimer.claim([g], 1)
+
+
+async def has_status(checkpointer, thread_id, wanted):
+    return await status(checkpointer, thread_id) == wanted
+
+
+@pytest.mark.parametrize("crashes", [1, 3, 4, 5])
+@pytest.mark.parametrize("limit", [Limit(concurrency=1), Limit(rate=1, period=3600)], ids=["concurrency", "rate"])
+async def test_a_stalled_thread_gets_the_next_place_ahead_of_its_backlog(checkpointer, clock, working, limit, crashes):
+    """However often it has crashed, and although the backlog is older. The fifth crash is given up there."""
+    desk = Desk(is_open=True)
+    g = limited(desk.node, limit)
+    await submit(g, checkpointer, "holder", "b1", "b2", "b3")
+    await claim_elsewhere(g, checkpointer)
+    await stall(g, checkpointer, "stalled", crashes, delay=FAR)
+    async with working(g, checkpointer):
+        await until(lambda: has_status(checkpointer, "stalled", "queued"))
+        await checkpointer.cancel("holder")
+        if limit.rate:
+            clock.advance(3601)
+        await reaches(checkpointer, "done" if crashes < 5 else "error", "stalled")
+    assert desk.began[0] == "stalled" if crashes < 5 else "stalled" not in desk.began
+
+
+async def test_a_last_chance_that_had_to_queue_still_runs_alone(checkpointer, working):
+    desk = Desk()
+    g = limited(desk.node, Limit(concurrency=1, per="tenant"))
+    await submit(g, checkpointer, "holder")
+    await claim_elsewhere(g, checkpointer)
+    await stall(g, checkpointer, "stalled", 4, delay=FAR)
+    async with working(g, checkpointer):
+        await until(lambda: has_status(checkpointer, "stalled", "queued"))
+        await submit(g, checkpointer, "beside", labels=ACME)
+        await holds(desk, "beside")
+        await checkpointer.cancel("holder")
+        await submit(g, checkpointer, "nudge", labels=ACME)
+        await until(lambda: has_status(checkpointer, "stalled", "running"))
+        await holds(desk, "beside")
+        desk.let_go("beside")
+        await holds(desk, "stalled")
+        desk.open()
+        await reaches(checkpointer, "done", "stalled", "nudge")
+
+
+async def test_a_stop_finishes_the_step_that_a_crash_cut_off_although_its_thread_had_to_queue(checkpointer, working):
+    shop, tap = Shop(), Tap(checkpointer)
+
+    async def charge():
+        if not tap.dead:
+            tap.dead = True
+            return
+        await shop.do("charge again")
+
+    async def node(state, ctx):
+        await ctx.step("charge", charge)
+        await shop.step(ctx, "ship")
+
+    g = limited(node, Limit(concurrency=1))
+    await submit(g, checkpointer, "holder")
+    await claim_elsewhere(g, checkpointer)
+    with pytest.raises(StorageError):
+        await run(g, **on(tap, "t"))
+    await lapse(checkpointer)
+    async with working(g, checkpointer):
+        await until(lambda: has_status(checkpointer, "t", "queued"))
+        await checkpointer.stop("t")
+        await checkpointer.cancel("holder")
+        await reaches(checkpointer, "cancelled", "t")
+    assert list(shop.begun) == ["charge again"]
 
 
 @pytest.mark.parametrize("earlier", [(), (Limit(concurrency=9, per="region"),)], ids=["none", "another label"])

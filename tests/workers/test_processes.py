@@ -93,6 +93,7 @@ async def test_no_limit_is_passed_and_small_tenants_finish_first_although_a_work
     first_runs = list(dict.fromkeys(line[2] for line in lines if line[0] == "in" and line[2] not in delayed))
     passed = [place for place, name in enumerate(first_runs) if name in small]
     assert passed[int(len(passed) * 0.9)] < 2 * len(small) and passed[-1] < BACKLOG / 5
+    assert [line[2] for line in lines if line[0] == "out"].index("big-0") < BACKLOG / 2  # not behind its backlog
     assert len({line[1] for line in lines}) == 4
 
 

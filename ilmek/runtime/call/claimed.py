@@ -48,7 +48,9 @@ class _Claimed(Admission):
             )
         # Decide as if the lease were not taken yet. A thread that waited counts as queued: an answer may have been
         # stored beside the claim, and only a run would notice.
-        row, draft.status = draft.row, "stalled" if claim.before.status == "running" else "queued"
+        # One with crashes had stalled, and was queued only to get a place under a limit.
+        has_stalled = claim.before.status == "running" or claim.before.crashes > 0
+        row, draft.status = draft.row, "stalled" if has_stalled else "queued"
         unheld = draft.row = row._replace(lease=None)
         await read_ahead(draft)
         verdict = self._request.decide(draft, options)

@@ -1,7 +1,11 @@
 """A worker's hold on a thread, from its claim until a run takes it on or it is given back."""
 
+import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 
+from ilmek.errors import StorageError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import commit, next_revision, retrying
 from ilmek.storage.details import with_details
@@ -31,10 +35,22 @@ class Claim:
             return None
         return Loaded(self.now + round((now - self._received) * 1e6), self.row, [checkpoint])
 
-    async def renew(self) -> None:
-        sent = time.monotonic()
-        if await retrying(self.store, self.store.write_renewal, self.row.uid, self.token):
-            self.renewed = sent
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Renew the lease during a wait, since there is no run yet to do so."""
+        keeper = asyncio.create_task(self._keep())
+        try:
+            yield
+        finally:
+            keeper.cancel()
+
+    async def _keep(self) -> None:
+        with contextlib.suppress(StorageError):  # the run finds out whether it still has the thread
+            while True:
+                await asyncio.sleep(self.store.lease / 3)
+                sent = time.monotonic()
+                if await retrying(self.store, self.store.write_renewal, self.row.uid, self.token):
+                    self.renewed = sent
 
     async def give_back(self, *, aside: bool) -> None:
         """Leave the thread as the claim found it, or `queued` if another call has written to it since."""
