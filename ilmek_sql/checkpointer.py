@@ -16,7 +16,7 @@ from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import retrying
 from ilmek.storage.details import DetailedRows
 from ilmek.storage.extensions import CarriedAttachments, Extension, carried, overrides_reading
-from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
+from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition, new_row
 from ilmek_sql.client import Client
 from ilmek_sql.connect.database import Database
 from ilmek_sql.connect.failures import DRIVER_ERRORS, storage_error
@@ -54,6 +54,19 @@ _FIELD_TYPES = {
     for kind in (ThreadRow, CheckpointRow, EntryRow)
 }
 
+_EXTENSIONS = (
+    SQLTags,
+    SQLEvents,
+    SQLMailboxes,
+    SQLInputs,
+    SQLParents,
+    SQLRowBatches,
+    SQLHintRelay,
+    SQLPauseRecords,
+    SQLCounts,
+    SQLBacklogs,
+)
+
 Row = TypeVar("Row", ThreadRow, CheckpointRow, EntryRow)
 
 
@@ -79,7 +92,8 @@ class SQLCheckpointer(Checkpointer):
             raise ArgumentError(f"migrate must be True or False, not {type(migrate).__name__}")
         self._database = Database(url_or_async_engine, schema)
         self._encryption = Encryption(() if keys is None else checked_keys(keys))
-        self._client = Client(self._database, self.lease, self._encryption, migrate=migrate)
+        client = self._client = Client(self._database, self.lease, self._encryption, migrate=migrate)
+        self._extensions = DetailedRows(), *(kind(client) for kind in _EXTENSIONS)
 
     def __repr__(self) -> str:
         return f"<SQLCheckpointer on {self._database}>"
@@ -128,22 +142,13 @@ class SQLCheckpointer(Checkpointer):
         return await rekey(self, self._client, on_progress)
 
     def extensions(self) -> Iterable[Extension]:
+        # Those that refer to this checkpointer are made anew: in a cycle, a dropped one would keep its connections.
         tails = () if overrides_reading(self, SQLCheckpointer) else (SQLJournalTails(self._read_state),)
-        queue = SQLiteQueue if self._database.dialect == "sqlite" else PostgresQueue
+        kind = SQLiteQueue if self._database.dialect == "sqlite" else PostgresQueue
         return (
             CarriedAttachments(self),
-            SQLCounts(self._client),
-            SQLRowBatches(self._client),
-            DetailedRows(),
-            SQLHintRelay(self._client),
-            SQLEvents(self._client),
-            SQLTags(self._client),
-            SQLBacklogs(self._client),
-            SQLPauseRecords(self._client),
-            SQLMailboxes(self._client),
-            SQLInputs(self._client),
-            queue(self._client, self.lease, gives_state=bool(tails)),
-            SQLParents(self._client),
+            *self._extensions,
+            kind(self._client, self.lease, gives_state=bool(tails)),
             *tails,
         )
 
@@ -168,11 +173,12 @@ class SQLCheckpointer(Checkpointer):
             elif row[_ENTRY] is not None:
                 entries.append(_checked(EntryRow, row[_ENTRY:]))
         if head[_THREAD] is None:
-            return Loaded(head[0], None)
+            return new_row(Loaded, (head[0], None, (), (), False))
         _check_types(ThreadRow, thread := thread_row(head[_THREAD:_CHECKPOINT]))
         uid, encryption = thread.uid, self._encryption
         checkpoints, entries = encryption.open_all(checkpoints, uid), encryption.open_all(entries, uid)
-        return Loaded(head[0], encryption.open_thread(thread), sorted(checkpoints), sorted(entries), bool(head[1]))
+        found = head[0], encryption.open_thread(thread), sorted(checkpoints), sorted(entries), bool(head[1])
+        return new_row(Loaded, found)
 
     async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
         values = {"uid": uid, "before": HIGHEST if before is None else before, "limit": min(limit, HIGHEST)}
@@ -254,7 +260,7 @@ def _checkpoint(row: Sequence[Any]) -> CheckpointRow:
 
 def _checked(kind: type[Row], values: Sequence[Any]) -> Row:
     _check_types(kind, values)
-    return kind._make(values)
+    return new_row(kind, values)
 
 
 def _check_types(kind: type[Row], values: Sequence[Any]) -> None:

@@ -1,7 +1,8 @@
 """Runs statements for the checkpointer and its extensions: opens the database on first use, and raises our errors."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import TypeVar
 
 from sqlalchemy import ClauseElement
 
@@ -20,6 +21,8 @@ from ilmek_sql.queries.statements import Values, statements_for
 from ilmek_sql.renewals import Renewal
 from ilmek_sql.schema import ensure_schema
 from ilmek_sql.sqlite.driver import SQLiteDriver
+
+T = TypeVar("T")
 
 
 class Client:
@@ -51,79 +54,54 @@ class Client:
         driver = self.drivers.current()
         return driver.hints if driver else None
 
-    async def read(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
-        driver = self.drivers.current() or await self.driver()
-        try:
-            return await driver.read(self.sql.get(build, *shape), values)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+    def read(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Awaitable[Rows]:
+        return self._use(lambda driver: driver.read(self.sql.get(build, *shape), values))
 
-    async def read_shared(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
-        driver = self.drivers.current() or await self.driver()
-        try:
-            return await driver.read_shared(self.sql.get(build, *shape), values)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+    def read_shared(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Awaitable[Rows]:
+        return self._use(lambda driver: driver.read_shared(self.sql.get(build, *shape), values))
 
-    async def read_each(self, values: Sequence[Values], build: Callable[..., ClauseElement]) -> Sequence[Rows]:
-        driver = await self.driver()
-        try:
-            return await driver.read_each(self.sql.get(build), values)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+    def read_each(self, values: Sequence[Values], build: Callable[..., ClauseElement]) -> Awaitable[Sequence[Rows]]:
+        return self._use(lambda driver: driver.read_each(self.sql.get(build), values))
 
-    async def read_page(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Rows:
-        driver = await self.driver()
-        try:
-            return await driver.read_page(self.sql.get(build, *shape), values)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+    def read_page(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Awaitable[Rows]:
+        return self._use(lambda driver: driver.read_page(self.sql.get(build, *shape), values))
 
-    async def write(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> int:
-        driver = await self.driver()
-        try:
-            return await driver.write(self.sql.get(build, *shape), values)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+    def write(self, values: Values, build: Callable[..., ClauseElement], *shape: Hashable) -> Awaitable[int]:
+        return self._use(lambda driver: driver.write(self.sql.get(build, *shape), values))
 
-    async def transition(self, transition: Transition, lease_seconds: float, changes: Changes | None = None) -> bool:
-        driver = self.drivers.current() or await self.driver()
+    def transition(
+        self, transition: Transition, lease_seconds: float, changes: Changes | None = None
+    ) -> Awaitable[bool]:
         if (encryption := self.encryption).has_keys:
             transition, changes = encryption.seal_transition(transition), changes and encryption.seal_changes(changes)
-        try:
-            return await driver.transition(transition, round(lease_seconds * 1e6), changes)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+        return self._use(lambda driver: driver.transition(transition, round(lease_seconds * 1e6), changes))
 
-    async def append(
+    def append(
         self,
         uid: int,
         lease: str,
         entries: Sequence[EntryRow],
         checkpoint: CheckpointRow | None,
         changes: Changes | None = None,
-    ) -> bool:
-        driver = self.drivers.current() or await self.driver()
+    ) -> Awaitable[bool]:
         if (encryption := self.encryption).has_keys:
             entries = [encryption.seal(entry, uid) for entry in entries]
             checkpoint = checkpoint and encryption.seal(checkpoint, uid)
             changes = changes and encryption.seal_changes(changes)
-        try:
-            return await driver.append(uid, lease, entries, (checkpoint,) if checkpoint else (), changes)
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+        return self._use(
+            lambda driver: driver.append(uid, lease, entries, (checkpoint,) if checkpoint else (), changes)
+        )
 
-    async def renew(self, uid: int, lease: str, lease_seconds: float) -> bool:
-        driver = await self.driver()
-        try:
-            return await driver.renew(Renewal(uid, lease, round(lease_seconds * 1e6)))
-        except DRIVER_ERRORS as error:
-            raise storage_error(error, self.database) from None
+    def renew(self, uid: int, lease: str, lease_seconds: float) -> Awaitable[bool]:
+        return self._use(lambda driver: driver.renew(Renewal(uid, lease, round(lease_seconds * 1e6))))
 
-    async def drop_thread(self, uid: int, revision: int | None) -> bool:
-        driver = await self.driver()
+    def drop_thread(self, uid: int, revision: int | None) -> Awaitable[bool]:
+        return self._use(lambda driver: driver.drop_thread(uid, revision))
+
+    async def _use(self, call: Callable[[Driver], Awaitable[T]]) -> T:
+        driver = self.drivers.current() or await self.driver()
         try:
-            return await driver.drop_thread(uid, revision)
+            return await call(driver)
         except DRIVER_ERRORS as error:
             raise storage_error(error, self.database) from None
 

@@ -5,13 +5,14 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from ilmek.errors import StorageError
 from ilmek.logs import log
 from ilmek.storage.children.parents import ENDED, Parents, parent_of
 from ilmek.storage.extensions import Attachment, Attachments, JournalTails
-from ilmek.storage.hints import due_topic, events_topic, thread_topic
+from ilmek.storage.hints import Topic, due_topic, thread_topic
 from ilmek.storage.port import E, MissingKeyError, Port, TransientStorageError
 from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, ThreadRow, Transition
 
@@ -27,19 +28,29 @@ STAMPS_KEPT = 16
 
 async def retrying(port: Port, call: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Repeat a call that is safe to repeat, for up to one lease period."""
-    give_up = time.monotonic() + port.lease
-    delay = 0.0
+    began = time.monotonic()
+    try:
+        return await call(*args, **kwargs)
+    except TransientStorageError as error:
+        _warn_of_retry(error)
+    return await _retry(port, partial(call, *args, **kwargs), began)
+
+
+def _warn_of_retry(error: TransientStorageError) -> None:
+    log(logging.WARNING, "retrying a database call: %s", error)
+
+
+async def _retry(port: Port, call: Callable[[], Awaitable[T]], began: float) -> T:
+    """Its first try, at `began`, has failed."""
+    delay = left = 0.0
     while True:
-        try:
-            return await call(*args, **kwargs)
-        except TransientStorageError as error:
-            left = give_up - time.monotonic()
-            if delay and left <= 0:
-                raise StorageError(f"gave up on the database after {port.lease:g} seconds: {error}") from error
-            if not delay:
-                log(logging.WARNING, "retrying a database call: %s", error)
         await asyncio.sleep(min(delay, left))
         delay = min(delay * 2 + 0.01, 0.5)
+        try:
+            return await call()
+        except TransientStorageError as error:
+            if (left := began + port.lease - time.monotonic()) <= 0:
+                raise StorageError(f"gave up on the database after {port.lease:g} seconds: {error}") from error
 
 
 async def read_state(
@@ -62,11 +73,10 @@ async def read_state(
 
 
 def next_revision(row: ThreadRow, **changes: Any) -> ThreadRow:
-    changes["revision"], changes["stamps"] = row.revision + 1, _new_stamps(row.stamps)
-    return row._replace(**changes)
+    return row._replace(revision=row.revision + 1, stamps=new_stamps(row.stamps), **changes)
 
 
-def _new_stamps(stamps: str) -> str:
+def new_stamps(stamps: str) -> str:
     """A random mark for each recent revision, newest first. By it `commit` finds a write whose reply was lost."""
     return os.urandom(STAMP_LENGTH // 2).hex() + stamps[: STAMP_LENGTH * (STAMPS_KEPT - 1)]
 
@@ -102,40 +112,44 @@ async def commit(
     attachments: Sequence[Attachment] = (),
     *,
     by_run: bool = False,
-    has_events: bool = False,
+    topics: Sequence[Topic] = (),
 ) -> bool:
     """Write a transition exactly once, and send its hints. False means that another came first, and nothing was stored.
 
-    `by_run` is for the run that takes, holds or releases the thread.
+    `by_run` is for the run that takes, holds or releases the thread. `topics` are hinted besides the thread's own.
     """
-    parent = parent_of(transition.thread) if transition.thread.status in ENDED else None
-    if parent is not None:
-        done = transition.thread.thread_id if transition.thread.status == "done" else None
+    row, began = transition.thread, time.monotonic()
+    if row.status in ENDED and (parent := parent_of(row)) is not None:
+        done = row.thread_id if row.status == "done" else None
         attachments = [*attachments, required(store, Parents, "a child thread").nudging(parent.uid, done)]
-    if is_stored := await _write_once(store, transition, attachments):
-        if parent is not None:
-            store._local.hints.send(thread_topic(parent.thread_id))
-            store._local.hints.send(due_topic(parent.graph))
-        if has_events:
-            store._local.hints.send(events_topic(transition.thread.thread_id))
-        await store._local.hints.announce(transition.thread, by_run=by_run)
+        topics = [*topics, thread_topic(parent.thread_id), due_topic(parent.graph)]
+    try:
+        is_stored: bool | None = await _write(store, transition, attachments)
+    except TransientStorageError as error:
+        _warn_of_retry(error)
+        is_stored = None
+    if is_stored is None:
+        is_stored = await _write_again(store, transition, attachments, began)
+    if is_stored:
+        hints = store._local.hints
+        for topic in topics:
+            hints.send(topic)
+        if not (by_run and row.status == "running"):  # a run's own transition gives a hint only if it ends the run
+            hints.announce(row)
+            await hints.flush()
     return is_stored
 
 
-async def _write_once(port: Port, transition: Transition, attachments: Sequence[Attachment]) -> bool:
-    attempts = 0
+def _write(port: Port, transition: Transition, attachments: Sequence[Attachment]) -> Awaitable[bool]:
+    if attachments:
+        return required(port, Attachments, "this write").write_transition(transition, attachments)
+    return port.write_transition(transition)
 
-    def attempt() -> "Awaitable[bool]":
-        nonlocal attempts
-        attempts += 1
-        if attachments:
-            return required(port, Attachments, "this write").write_transition(transition, attachments)
-        return port.write_transition(transition)
 
-    if await retrying(port, attempt):
+async def _write_again(port: Port, transition: Transition, attachments: Sequence[Attachment], began: float) -> bool:
+    """It is refused if an earlier try has committed, which the row's stamps then show."""
+    if await _retry(port, partial(_write, port, transition, attachments), began):
         return True
-    if attempts == 1:
-        return False
     ours = transition.thread
     stored = (await retrying(port, port.read_thread, ours.thread_id)).thread
     if stored is None or stored.uid != ours.uid:

@@ -146,14 +146,11 @@ class Hints:
         if self._relay is not None and asyncio.get_running_loop() not in self._watchers:
             await self._relay.settle()
 
-    async def announce(self, row: ThreadRow, *, by_run: bool) -> None:
-        """For a transition that has committed. A run's own gives a hint only if it ends the run."""
-        if by_run and row.status == "running":
-            return
+    def announce(self, row: ThreadRow) -> None:
+        """For a transition that has committed."""
         self.send(thread_topic(row.thread_id))
         if row.status != "running" and row.due_at is not None and row.due_at - row.updated_at <= _DUE_SOON:
             self.send(due_topic(row.graph))
-        await self.flush()
 
     def announce_deletion(self, thread_id: str) -> None:
         self.send(thread_topic(thread_id))

@@ -8,7 +8,7 @@ import threading
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from ilmek.state import Values
@@ -159,8 +159,8 @@ def _footprint(level: list[Any]) -> int:
         by_id = dict(zip(map(id, level), level, strict=True))
         seen |= (new := by_id.keys() - seen)
         by_type: defaultdict[type, list[Any]] = defaultdict(list)
-        for each in map(by_id.__getitem__, new):
-            by_type[type(each)].append(each)
+        for kind, run in groupby(map(by_id.__getitem__, new), type):
+            by_type[kind] += run
         level = []
         for kind, objects in by_type.items():
             if not issubclass(kind, _SHARED):

@@ -25,7 +25,7 @@ _LONGEST_GAP, _LONGEST_GAP_FOR_THREADS = 0.25, 0.05  # without LISTEN; a stop mu
 _PROBE_GAP, _PROBE_PATIENCE = 15.0, 5.0
 _FIRST_RETRY, _LONGEST_RETRY, _RETRY_BEHIND_POOLER = 0.1, 10.0, 300.0
 # Every run watches its thread, and most are too short to be worth a connection.
-_LOOKS_BEFORE_LISTENING = 50
+_LOOKS_BEFORE_LISTENING = 12
 
 
 class PostgresLink(PollingLink):

@@ -19,7 +19,7 @@ from ilmek_sql.driver import Driver, thread_values
 from ilmek_sql.postgres import writes
 from ilmek_sql.postgres.connection import Connection
 from ilmek_sql.postgres.pool import Method, Pool
-from ilmek_sql.postgres.shared_statements import Write, read_all, write_all
+from ilmek_sql.postgres.shared_statements import Write, read_all, shared_append, shared_transition, write_all
 from ilmek_sql.postgres.sharing import Sharing
 from ilmek_sql.postgres.writes import bind_changes, bind_rows
 from ilmek_sql.queries.changes import Changes, Rows
@@ -110,13 +110,15 @@ class PostgresDriver(Driver):
         return await self._write(Connection.fetch, statement, values)
 
     async def transition(self, transition: Transition, duration: int, changes: Changes | None) -> bool:
-        uid, values = transition.thread.uid, thread_values(transition, duration)
+        uid = transition.thread.uid
         try:
             shares = not (changes or transition.if_lapsed) and self._has_company()
-            is_stored = shares and await self._share(
-                Write(uid, values, transition.entries, transition.checkpoints, transition)
+            write = shared_transition(transition, duration) if shares else None
+            # A shared write that stored nothing goes alone, since only its own statement can say whether it is refused.
+            is_stored = bool(
+                (write and await self._shared_writes.join(write))
+                or await self._transition_alone(transition, duration, changes)
             )
-            is_stored = is_stored or bool(await self._transition_alone(transition, values, changes))
         except DRIVER_ERRORS:
             self._unanswered.add(uid)
             raise
@@ -129,11 +131,8 @@ class PostgresDriver(Driver):
     def _has_company(self) -> bool:
         return self._is_direct and self._shared_writes.has_company()
 
-    async def _share(self, write: Write) -> bool:
-        """False means that nothing was stored, and only the write's own statement can say whether it is refused."""
-        return write.is_small() and bool(await self._shared_writes.join(write))
-
-    def _transition_alone(self, transition: Transition, values: Values, changes: Changes | None) -> Awaitable[Rows]:
+    def _transition_alone(self, transition: Transition, duration: int, changes: Changes | None) -> Awaitable[Rows]:
+        values = thread_values(transition, duration)
         statement = self.sql.get(
             writes.transition,
             transition.thread.revision == 1,
@@ -154,9 +153,10 @@ class PostgresDriver(Driver):
         checkpoints: Sequence[CheckpointRow],
         changes: Changes | None,
     ) -> bool:
-        values = {"uid": uid, "held": lease}
-        if not changes and self._has_company() and await self._share(Write(uid, values, entries, checkpoints)):
+        write = shared_append(uid, lease, entries, checkpoints) if not changes and self._has_company() else None
+        if write and await self._shared_writes.join(write):
             return True
+        values = {"uid": uid, "held": lease}
         shape = bind_rows(values, "journal", entries), bind_rows(values, "checkpoints", checkpoints)
         if len(entries) + len(checkpoints) == 1 and not changes:
             statement = self.sql.get(writes.lone_row, "journal" if entries else "checkpoints")

@@ -11,59 +11,84 @@ import sqlalchemy as sa
 from pydantic_core import to_json
 from sqlalchemy.dialects.postgresql import JSONB, insert
 
-from ilmek.storage.rows import CheckpointRow, EntryRow, Transition
+from ilmek.storage.queue.lanes import written_lane
+from ilmek.storage.rows import CheckpointRow, EntryRow, PauseRow, ThreadRow, Transition, new_row
 from ilmek_sql.postgres.connection import Connection
 from ilmek_sql.queries import statements
 from ilmek_sql.queries.changes import Rows
-from ilmek_sql.queries.statements import ONE, Expression, Statement, Statements, Values
+from ilmek_sql.queries.statements import ONE, Expression, Statement, Statements
+from ilmek_sql.queries.thread_rows import details_text
 
 _MOST_ROWS, _MOST_CHARACTERS = 32, 2**15  # in one write; a larger one gains nothing, and would keep the others waiting
 _PARTS = ("appends", "revisions", "creations", "journal", "checkpoints", "opened", "closed", "requests")
+_GUARD = [*(f"threads_{name}" for name in (*ThreadRow._fields, "details", "lane")), "duration"]
 _LOCK_TIMEOUT = "50ms"
 
 
 class Write(NamedTuple):
     uid: int
-    guard: Values  # of the thread's gate: the lease for an append, and the new row for a transition
+    guard: tuple[object, ...]  # for the thread's gate: an append's uid and lease, or a transition's row and `duration`
     entries: Sequence[EntryRow]
     checkpoints: Sequence[CheckpointRow]
-    transition: Transition | None = None
+    transition: Transition | None
 
-    def is_small(self) -> bool:
-        opened = self.transition.opened if self.transition else ()
-        if len(self.entries) + len(self.checkpoints) + len(opened) > _MOST_ROWS:
-            return False
-        size = 0
-        for entry in self.entries:
-            size += len(entry.value)
-        for checkpoint in self.checkpoints:
-            size += len(checkpoint.state) + len(checkpoint.tasks)
-        for pause in opened:
-            size += len(pause.document)
-        return size <= _MOST_CHARACTERS
+
+def shared_append(
+    uid: int, lease: str, entries: Sequence[EntryRow], checkpoints: Sequence[CheckpointRow]
+) -> Write | None:
+    """`None` if it is too large to share."""
+    return new_row(Write, (uid, (uid, lease), entries, checkpoints, None)) if _is_small(entries, checkpoints) else None
+
+
+def shared_transition(transition: Transition, duration: int) -> Write | None:
+    row, checkpoints, entries, opened, *_ = transition
+    if not _is_small(entries, checkpoints, opened):
+        return None
+    guard = (*row, details_text(row), written_lane(row), duration)
+    return new_row(Write, (row.uid, guard, entries, checkpoints, transition))
+
+
+def _is_small(
+    entries: Sequence[EntryRow], checkpoints: Sequence[CheckpointRow], opened: Sequence[PauseRow] = ()
+) -> bool:
+    if len(entries) + len(checkpoints) + len(opened) > _MOST_ROWS:
+        return False
+    size = 0
+    for entry in entries:
+        size += len(entry.value)
+    for checkpoint in checkpoints:
+        size += len(checkpoint.state) + len(checkpoint.tasks)
+    for pause in opened:
+        size += len(pause.document)
+    return size <= _MOST_CHARACTERS
 
 
 async def write_all(sql: Statements, connection: Connection, writes: list[Write], timeout: float) -> list[bool | None]:
     """`True` for each write that was stored."""
-    parts: dict[str, list[Any]] = {name: [] for name in _PARTS}
+    parts: list[list[Any]] = [[] for _ in _PARTS]
+    appends, revisions, creations, journal, added_checkpoints, opened, closed, requests = parts
     chosen = {write.uid: write for write in reversed(writes)}  # a thread's second write must see its first
     for uid, guard, entries, checkpoints, transition in chosen.values():
-        parts["journal"] += [(uid, *row) for row in entries]
-        parts["checkpoints"] += [(uid, *row) for row in checkpoints]
+        for entry in entries:
+            journal.append((uid, *entry))
+        for checkpoint in checkpoints:
+            added_checkpoints.append((uid, *checkpoint))
         if transition is None:
-            parts["appends"].append(guard)
+            appends.append(guard)
             continue
-        parts["creations" if transition.thread.revision == 1 else "revisions"].append(guard)
-        parts["opened"] += [(uid, *row) for row in transition.opened]
-        parts["closed"] += [(uid, token) for token in transition.closed]
+        (creations if transition.thread.revision == 1 else revisions).append(guard)
+        for pause in transition.opened:
+            opened.append((uid, *pause))
+        for token in transition.closed:
+            closed.append((uid, token))
         if transition.request_id is not None:
-            parts["requests"].append((uid, transition.request_id))
+            requests.append((uid, transition.request_id))
     try:
-        values = {name: to_json(rows).decode() for name, rows in parts.items()}
+        values = {name: to_json(rows).decode() if rows else "[]" for name, rows in zip(_PARTS, parts, strict=True)}
     except ValueError:  # text that no database takes, for which its own write will fail
         return [None] * len(writes)
-    statement = sql.get(all_writes, bool(parts["opened"] or parts["closed"]), bool(parts["requests"]))
-    stored = {uid for (uid,) in await connection.fetch(statement.sql, statement.arguments(values), timeout)}
+    statement = sql.get(all_writes, bool(revisions or creations), bool(opened or closed), bool(requests))
+    stored = {row[0] for row in await connection.fetch(statement.sql, statement.arguments(values), timeout)}
     return [True if write.uid in stored and chosen[write.uid] is write else None for write in writes]
 
 
@@ -76,11 +101,11 @@ async def read_all(statement: Statement, connection: Connection, reads: list[lis
     return list(results)
 
 
-def all_writes(sql: Statements, has_inbox: bool, has_requests: bool) -> sa.ClauseElement:
+def all_writes(sql: Statements, has_transitions: bool, has_inbox: bool, has_requests: bool) -> sa.ClauseElement:
     """Gives the uid of each thread whose write it stored."""
     tables = sql.tables
-    gates = (sa.select(each.c.uid) for each in (_appends(sql), _revisions(sql), _creations(sql)))
-    gate = sa.union_all(*gates).cte("gate").prefix_with("MATERIALIZED")
+    gates = [_appends(sql), _revisions(sql), _creations(sql)] if has_transitions else [_appends(sql)]
+    gate = sa.union_all(*(sa.select(each.c.uid) for each in gates)).cte("gate").prefix_with("MATERIALIZED")
 
     def allowed(part: str, columns: Sequence[sa.Column[Any]]) -> sa.Select[Any]:
         """The part's rows, each of which begins with its thread's uid."""
@@ -104,7 +129,7 @@ def all_writes(sql: Statements, has_inbox: bool, has_requests: bool) -> sa.Claus
 def _appends(sql: Statements) -> sa.CTE:
     threads, (rows, item) = sql.tables.threads.alias(), _items("appends")
     held = sa.select(threads.c.uid).where(
-        threads.c.uid == _field(item, "uid", threads.c.uid), threads.c.lease == _field(item, "held", threads.c.lease)
+        threads.c.uid == _field(item, 0, threads.c.uid), threads.c.lease == _field(item, 1, threads.c.lease)
     )
     lock = held.correlate(rows).with_for_update(read=True, key_share=True, skip_locked=True)
     return sa.select(lock.scalar_subquery().label("uid")).select_from(rows).cte("appends").prefix_with("MATERIALIZED")
@@ -113,8 +138,8 @@ def _appends(sql: Statements) -> sa.CTE:
 def _revisions(sql: Statements) -> sa.CTE:
     threads, other, (rows, item) = sql.tables.threads, sql.tables.threads.alias(), _items("revisions")
     one_behind = sa.select(other.c.uid).where(
-        other.c.uid == _field(item, "threads_uid", other.c.uid),
-        other.c.revision == _field(item, "threads_revision", other.c.revision) - ONE,
+        other.c.uid == _field(item, _GUARD.index("threads_uid"), other.c.uid),
+        other.c.revision == _field(item, _GUARD.index("threads_revision"), other.c.revision) - ONE,
     )
     # Looking each row up in a subquery of its own leaves the planner no way but the index.
     lock = one_behind.correlate(rows).with_for_update(skip_locked=True).scalar_subquery()
@@ -133,7 +158,7 @@ def _creations(sql: Statements) -> sa.CTE:
 
 
 def _thread_values(sql: Statements, item: Expression) -> dict[str, Expression]:
-    return statements.new_thread_values(sql, lambda name, column: _field(item, name, column))
+    return statements.new_thread_values(sql, lambda name, column: _field(item, _GUARD.index(name), column))
 
 
 def _items(part: str) -> tuple[sa.FromClause, Expression]:
@@ -144,5 +169,5 @@ def _items(part: str) -> tuple[sa.FromClause, Expression]:
     return rows, rows.c.item
 
 
-def _field(item: Expression, key: int | str, column: Expression) -> Expression:
-    return sa.cast(item.op("->>")(sa.literal_column(repr(key))), statements.plain_type(column))
+def _field(item: Expression, place: int, column: Expression) -> Expression:
+    return sa.cast(item.op("->>")(sa.literal_column(str(place))), statements.plain_type(column))

@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 
 from ilmek.errors import StorageError
 from ilmek.storage.details import DetailedRow
-from ilmek.storage.rows import ThreadRow
+from ilmek.storage.rows import ThreadRow, new_row
 
 _DETAILS = len(ThreadRow._fields)
 DAMAGED = "a stored row is damaged; restore the database from a backup, or delete the thread"
@@ -15,7 +15,7 @@ DAMAGED = "a stored row is damaged; restore the database from a backup, or delet
 
 def thread_row(columns: Sequence[Any]) -> ThreadRow:
     """From the table's columns, in their order."""
-    row = ThreadRow._make(columns[:_DETAILS])
+    row = new_row(ThreadRow, columns[:_DETAILS])
     if columns[_DETAILS] is None:
         return row
     try:

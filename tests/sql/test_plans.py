@@ -8,10 +8,9 @@ import pytest
 from ilmek.storage import JournalTails, ThreadRow, Transition
 from ilmek.testing.samples import a_pause, a_thread, an_entry
 from ilmek_sql import SQLCheckpointer
-from ilmek_sql.driver import thread_values
 from ilmek_sql.postgres import writes
 from ilmek_sql.postgres.connection import Connection
-from ilmek_sql.postgres.shared_statements import Write, write_all
+from ilmek_sql.postgres.shared_statements import shared_append, shared_transition, write_all
 from ilmek_sql.renewals import Renewal
 from tests.support.databases import query
 
@@ -106,9 +105,9 @@ async def test_shared_writes_visit_only_their_own_rows(postgres_url, analysed):
     async with SQLCheckpointer(postgres_url) as checkpointer:
         query(postgres_url, ";".join(FILL + ["ANALYZE"] * analysed))
         driver, visited = await checkpointer._client.driver(), []
-        shared = [Write(1, {"uid": 1, "held": "held"}, [an_entry(2)], [])]
+        shared = [shared_append(1, "held", [an_entry(2)], [])]
         for row in (a_thread(2, revision=2), a_thread(3, revision=2), a_thread(ROWS + 1)):
             transition = Transition(row, opened=[a_pause(f"b{row.uid}")], closed=[f"a{row.uid}"], request_id="r")
-            shared.append(Write(row.uid, thread_values(transition, 1), [], [], transition))
+            shared.append(shared_transition(transition, 1))
         await write_all(driver.sql, Explaining(), shared, 20)
     assert visited == [len(shared)]

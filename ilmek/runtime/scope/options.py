@@ -13,7 +13,7 @@ from ilmek.errors import ArgumentError
 from ilmek.graphs.compiled import Graph, check_graph
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.listings import ThreadInfo
-from ilmek.storage.people.actors import Actor, checked_actor, checked_labels
+from ilmek.storage.people.actors import NO_LABELS, Actor, checked_actor, checked_labels
 
 Discard = Literal["never", "failed", "always"]
 _DISCARDS = get_args(Discard)
@@ -97,7 +97,7 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
     if not isinstance(strict := given.get("strict", True), bool):
         raise ArgumentError(f"strict must be True or False, not {strict!r}")
     limit = checked_count(given["recursion_limit"], "recursion_limit") if "recursion_limit" in given else 100
-    cap = given.get("max_concurrency")
+    cap, by, labels = given.get("max_concurrency"), given.get("by"), given.get("labels")
     return Options(
         thread_id=checked_id(thread_id),
         thread_was_named=given.get("thread_id") is not None,
@@ -110,8 +110,8 @@ def read_options(graph: Graph[Any], given: Mapping[str, Any]) -> Options:
         max_concurrency=None if cap is None else checked_count(cap, "max_concurrency"),
         checkpoint_id=given.get("checkpoint_id"),
         request_id=request_id,
-        by=checked_actor(given.get("by")),
-        labels=checked_labels(given.get("labels")),
+        by=None if by is None else checked_actor(by),
+        labels=NO_LABELS if labels is None else checked_labels(labels),
         if_busy=if_busy,
         only_if=only_if,
     )

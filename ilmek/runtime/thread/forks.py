@@ -39,7 +39,7 @@ async def open_fork(latest: Draft, store: Checkpointer, checkpoint_id: str) -> D
     draft = Draft(store, row, loaded.now, head, journal)
     draft.inbox, draft.fork = latest.inbox, Fork(latest.head.checkpoint.seq + 1, entries)
     was_mid_run = bool(head.tasks) and not journal.open
-    draft.status = standing_of(draft, Work.ABORTED if was_mid_run else Work.SETTLED).status
+    draft.status = standing_of(draft, Work.ABORTED if was_mid_run else Work.SETTLED, draft.now()).status
     return draft
 
 

@@ -17,7 +17,9 @@ def name_undos(addresses: Sequence[Address]) -> str:
 
 def warn_of_dropped_work(journal: Journal, thread_id: str, cause: str, within: str = "") -> None:
     """Only for the tasks whose paths begin with `within`."""
-    if journal.tasks and (left := [address for address in journal.undos_left() if address[0].startswith(within)]):
+    if not journal.tasks:
+        return
+    if left := [address for address in journal.undos_left() if address[0].startswith(within)]:
         log(logging.WARNING, "%s dropped undos that have not run: %s", cause, name_undos(left), thread_id=thread_id)
     warn_of_spent_signals(journal, thread_id, cause, (task for task in journal.tasks if task.startswith(within)))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ilmek.storage.commits import commit
 from ilmek.storage.details import details_of, with_details
 from ilmek.storage.extensions import Attachment
+from ilmek.storage.hints import events_topic
 from ilmek.storage.port import Port
 from ilmek.storage.rows import ThreadRow, Transition
 from ilmek.storage.streams.batches import dump_event, row_of
@@ -46,4 +47,5 @@ async def commit_cutting_off(
         row = with_mark(with_details(row, publishes=False), mark_of(row) or new_mark(row.revision, 0))
     row, events = end_for_others(store, row, now)
     ending = transition._replace(thread=row)
-    return await commit(store, ending, [*attachments, *events], by_run=by_run, has_events=bool(events))
+    topics = [events_topic(ending.thread.thread_id)] if events else []
+    return await commit(store, ending, [*attachments, *events], by_run=by_run, topics=topics)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from ilmek.aio import outlast
 from ilmek.errors import LeaseLostError, StorageError
 from ilmek.runtime.thread.draft import Draft
+from ilmek.runtime.thread.leases.young import YoungLeases
 from ilmek.runtime.thread.watching.lookout import Lookout
 from ilmek.runtime.thread.watching.stop import Stop
 from ilmek.storage.checkpointer import Checkpointer, local_of
@@ -39,6 +40,7 @@ class Lease:
         self._loop = asyncio.get_running_loop()
         self._renewed = claimed
         self._timer: asyncio.TimerHandle | None = None
+        self._young: YoungLeases | None = None
         self._renewal: asyncio.Task[None] | None = None
         self._lookout: Lookout | None = None
         self._is_closed = False
@@ -47,10 +49,13 @@ class Lease:
         """Renew in the background until `close`."""
         if self._store is not None:
             local_of(self._store).holders[self.token] = self
-            self._timer = self._loop.call_later(min(_WATCH_FROM, self._store.lease / 3), self._age, self._store)
+            self._young = YoungLeases.of(self._loop, min(_WATCH_FROM, self._store.lease / 3))
+            self._young.add(self._loop, self._age)
 
-    def _age(self, store: Checkpointer) -> None:
+    def _age(self) -> None:
         """Short runs that come in a crowd last longer, and watching them all would slow them further."""
+        if (store := self._store) is None or self._timer is not None:  # an early renewal has begun the watch
+            return
         crowd = len(local_of(store).holders) - Lookout.count(store)
         left = self._renewed + min(crowd * _DELAY_PER_RUN, _LONGEST_DELAY, store.lease / 3) - time.monotonic()
         if left > 0:
@@ -107,8 +112,9 @@ class Lease:
     async def close(self) -> None:
         self._on_lost = self.on_nudge = lambda: None
         self._is_closed = True
-        if self._store is not None:
+        if self._store is not None and self._young is not None:
             local_of(self._store).holders.pop(self.token, None)
+            self._young.remove(self._age)
         if self._renewal is not None and not self._renewal.done():
             self._renewal.cancel()
             await outlast(self._renewal)
