@@ -16,6 +16,7 @@ from ilmek.runtime.node.replay.branches import Branches
 from ilmek.runtime.node.replay.deploys import Deploys
 from ilmek.runtime.node.replay.keys import Keys, KeyUse
 from ilmek.runtime.node.replay.laggards import Laggards
+from ilmek.runtime.node.replay.pace import Pace
 from ilmek.runtime.node.replay.retracing import Retracing
 from ilmek.runtime.node.replay.setbacks import Setbacks
 from ilmek.runtime.node.replay.turns import Turns
@@ -27,9 +28,15 @@ from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
 
 _MAX_REFUSALS = 100
+_MOST_NESTED = 4
 
 current_step: ContextVar["tuple[Attempt, KeyUse] | None"] = ContextVar("ilmek_step", default=None)
 current_attempt: ContextVar["Attempt | None"] = ContextVar("ilmek_attempt", default=None)
+
+
+def _keys_in(variables: Context) -> Keys | None:
+    attempt = variables.get(current_attempt)
+    return None if attempt is None else attempt.keys
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -56,6 +63,7 @@ class Attempt:
     _timed_out: bool = False
     _refusals: int = 0
     _parking: Parking | None = None
+    _pace: Pace | None = None
     _wakeups: Wakeups | None = None
     _laggards: Laggards | None = None
     _deploys: Deploys | None = None
@@ -91,6 +99,8 @@ class Attempt:
                     self.wakeups.expect(entry)
                 elif entry.kind == kinds.UNDOING:
                     self.failed_sagas += (entry,)
+                if "times" in entry.details:
+                    self.turns.is_early = self.pace.is_early
 
     # Made on first use, since most nodes never wait or replay.
 
@@ -100,8 +110,14 @@ class Attempt:
         return self._parking
 
     @property
+    def pace(self) -> Pace:
+        if self._pace is None:
+            self._pace = self.setbacks.pace = Pace(self.run.draft, self.keys, self.began, self.turns.stir, _keys_in)
+        return self._pace
+
+    @property
     def wakeups(self) -> Wakeups:
-        self._wakeups = self._wakeups or Wakeups(self.task, self.keys, self.turns)
+        self._wakeups = self._wakeups or Wakeups(self.task, self.keys, self.turns, self.pace)
         return self._wakeups
 
     @property
@@ -298,6 +314,11 @@ class Attempt:
             turns.prompt()
         if self.is_replay and self._wakeups is not None:
             self._wakeups.meet(key)
+
+    def keep_cancellation(self, key: str, number: int) -> None:
+        """The same for a block that is cancelled while it winds down, as each timeout around it may do."""
+        if number <= _MOST_NESTED:  # AnyIO repeats it without end, and the node would never be still
+            self.keep_place(f"{key} cancelled" + " again" * (number - 1))
 
     @property
     def took(self) -> float:

@@ -11,9 +11,12 @@ from ilmek.runtime.node.replay.deploys import Deploys
 _SECONDS = 5.0  # a dry pass may be stuck on a lock that the real pass holds
 
 
-async def dry_pass(attempt: Attempt, reached: Callable[[Deploys], bool]) -> Deploys:
-    """The attempt's last such pass is reused if `reached` is true of it."""
-    with attempt.turns.held():
+async def dry_pass(attempt: Attempt, reached: Callable[[Deploys], bool], *, outcomes_pass: bool = False) -> Deploys:
+    """The attempt's last such pass is reused if `reached` is true of it.
+
+    A pass may have to wait for timeouts, and the real one's run meanwhile. So let its outcomes pass where order allows.
+    """
+    with attempt.turns.held(outcomes_pass=outcomes_pass):
         if attempt.dry_pass is not None and reached(found := await asyncio.shield(attempt.dry_pass)):
             return found
         attempt.dry_pass = attempt.loop.create_task(_run(attempt))

@@ -24,6 +24,15 @@ LAST = sys.maxsize
 _WAIT_KINDS = kinds.PAUSE_KINDS | kinds.TIMER_KINDS
 
 
+class Times(TypedDict):
+    """Part of one pass of a node, in seconds from its start."""
+
+    run: int  # the same for all parts of the pass, and higher for a later pass
+    began: dict[str, float]  # by key
+    handed: dict[str, float]  # when the node got each outcome
+    fired: list[tuple[float, float]]  # when a timer fired, and since when it is known to have run
+
+
 class Details(TypedDict, total=False):
     rank: int  # the `seq` at which it finished, if that is not the entry's own
     due: int  # when a timer was due, or a step's next attempt is
@@ -35,8 +44,7 @@ class Details(TypedDict, total=False):
     delay: float  # seconds from the last of those to the next
     took: float  # seconds from the node's start until it gave the operation up, or woke
     timed: bool  # it was given up by the clock, and not in answer to an outcome
-    began: int  # when the node began an operation that the clock then ended
-    failed_at: int  # a failure is recorded only when the node moves on
+    times: list[Times]  # of the pass on which the clock did that, or woke the node
     cancelled: int  # the `seq` at which a sync step was cancelled, which it then outlasted
     result: str  # the kind of entry that an abandoned step's late result would have had
     dropped: bool  # given up by a failing saga, and not by the node's own code

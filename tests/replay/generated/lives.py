@@ -257,7 +257,7 @@ class Life:
         return "\n".join([*self.problems[:2], heading, str(self.program), *story, *passes])
 
 
-async def lives(seed, backend, faults):
+async def lives(seed, backend, faults, program=program):
     """The undisturbed life of one program, and one for each of `faults` at each of its writes."""
     life = partial(Life, program(seed), seed, backend)
     yield (calm := await life(upkeep=["fork", "prune", None][seed % 3]).live())

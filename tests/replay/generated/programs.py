@@ -47,6 +47,7 @@ class _Generator:
         self.has_hedge = False
         self.hedges = seed % 10 == 8
         self.has_ties = self.random.random() < 0.3
+        self.nests = False
 
     def seconds(self, most=2):
         return self.random.randint(1, 2 * most) / 2 if self.has_ties else round(self.random.uniform(0.01, most), 4)
@@ -56,8 +57,11 @@ class _Generator:
 
     def part(self, depth, is_timed=False):
         kinds = _LEAVES if depth <= 0 or self.maybe(0.25) else _SHAPES
-        # Which of two timers fires first is a read of the clock, if they are nested or if one cancels nothing.
-        barred = {*(TIMEOUTS if is_timed or self.hedges else ()), *(() if self.hedges > self.has_hedge else ["hedge"])}
+        # Which of two timers fires first is a read of the clock, if they tie or if one cancels nothing.
+        barred = {
+            *(TIMEOUTS if is_timed > self.nests or self.hedges else ()),
+            *(() if self.hedges > self.has_hedge else ["hedge"]),
+        }
         [kind] = self.random.choices(list(kinds), [0 if each in barred else kinds[each] for each in kinds])
         self.has_hedge |= kind == "hedge"
         name = f"{kind}{next(self.numbers)}"
@@ -85,6 +89,19 @@ class _Generator:
             return shape("sequence", self.part(0), shape("try", timed, self.part(0)))
 
         return shape("gather", branch(), branch(), branch(), return_exceptions=True)
+
+    def deadlines(self, depth):
+        """Timeouts that begin some operations before the one that they end, within and beside each other."""
+        if depth <= 0 or self.maybe(0.15):
+            return self.part(int(self.maybe(0.2, 1) or 0), is_timed=True)
+        parts = [self.deadlines(depth - 1) for _ in range(self.random.randint(2, 3))]
+        if self.maybe(0.4):
+            inside = shape("gather", *parts, return_exceptions=bool(self.maybe(0.5)))
+        else:
+            inside = shape("sequence", *parts)
+        if self.maybe(0.2):
+            return inside
+        return shape("try", shape(self.random.choice(TIMEOUTS), inside, seconds=self.seconds(3 * depth)), self.part(0))
 
     def leaf_options(self, kind):
         if kind == "sleep":
@@ -117,6 +134,16 @@ def program(seed):
     """A graph. Its first node ends with a pause, so that all of it is replayed. Every fourth is a subgraph."""
     generator = _Generator(seed)
     body = generator.timed_branches() if seed % 10 == 9 else generator.part(generator.random.choice([2, 2, 3]))
+    return _graph_around(generator, body, seed)
+
+
+def program_with_deadlines(seed):
+    generator = _Generator(seed)
+    generator.nests, generator.hedges, generator.has_ties = True, False, False
+    return _graph_around(generator, generator.deadlines(generator.random.choice([2, 2, 3])), seed)
+
+
+def _graph_around(generator, body, seed):
     ending = Part("pause", "end", {"eager": False, "timeout": None})
     nodes = [Part("sequence", "node", {}, (body, generator.part(1), ending))]
     graph = generator.graph("graph", [*nodes, generator.part(1)] if generator.maybe(0.2) else nodes)

@@ -8,23 +8,23 @@ import pytest
 
 from ilmek import InMemoryCheckpointer, aio
 from ilmek.runtime.node.operations.giving_up import Abandonable
-from ilmek.runtime.node.replay import branches, turns
+from ilmek.runtime.node.replay import branches, pace, turns
 from ilmek.runtime.node.replay.wakeups import Wakeups
 from tests.replay.generated.lives import FAULTS, lives
-from tests.replay.generated.programs import KINDS
+from tests.replay.generated.programs import KINDS, program, program_with_deadlines
 from tests.replay.generated.simulation import simulated_database, simulation
 
 pytestmark = pytest.mark.timeout(900)  # a hang is found in simulated time; this only bounds a slow machine
 
 
-def sweep(seeds, *, with_faults, url=None):
+def sweep(seeds, *, with_faults, url=None, program=program):
     """Count what was covered. Each program meets one kind of fault."""
 
     async def all_lives(database):
         covered = Counter()
         for seed in seeds:
             faults = [FAULTS[seed % len(FAULTS)]] if with_faults else []
-            async for life in lives(seed, database or InMemoryCheckpointer(), faults):
+            async for life in lives(seed, database or InMemoryCheckpointer(), faults, program):
                 assert not life.problems, f"seed {seed}: {life.report()}"
                 covered.update({part.kind for part in life.program.walk()} | set(life.journal.values()))
                 covered.update(compared=life.compared, faults=life.fault is not None and life.writes >= life.point)
@@ -34,10 +34,10 @@ def sweep(seeds, *, with_faults, url=None):
         return runner.run(all_lives(database))
 
 
-def finds(problem):
+def finds(problem, program=program):
     async def search():
         for seed in range(200):
-            async for life in lives(seed, InMemoryCheckpointer(), []):
+            async for life in lives(seed, InMemoryCheckpointer(), [], program):
                 if any(re.search(problem, each) for each in life.problems):
                     return True
         return False
@@ -70,9 +70,22 @@ def test_so_it_does_on_a_loop_that_hides_what_it_has_scheduled(monkeypatch):
     assert sweep(range(300, 340), with_faults=False)["compared"] > 400
 
 
+def test_so_it_does_with_timeouts_within_and_beside_each_other():
+    assert sweep([*range(50), 88, 122, 295], with_faults=False, program=program_with_deadlines)["compared"] > 1000
+
+
+def test_so_it_does_with_those_on_a_database(database_url):
+    assert sweep(range(50, 54), with_faults=False, url=database_url, program=program_with_deadlines)["compared"] > 40
+
+
+def test_it_fails_without_knowing_which_timers_run(monkeypatch):
+    monkeypatch.setattr(pace, "_timers", lambda loop: ())
+    assert finds(r"saw .* in place of", program_with_deadlines)
+
+
 def test_it_fails_without_ordering(monkeypatch):
     take = turns.Turns.take
-    monkeypatch.setattr(turns.Turns, "take", lambda self, rank, at=None: take(self, (0, 0)))  # first come, first served
+    monkeypatch.setattr(turns.Turns, "take", lambda self, rank, key="": take(self, (0, 0)))  # first come, first served
     assert finds(r"saw .* in place of")
 
 

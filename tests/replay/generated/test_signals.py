@@ -14,7 +14,7 @@ from tests.mail.support import in_mailbox
 from tests.mail.tap import mail_tap, with_mail
 from tests.replay.generated.lives import FAULTS, Life
 from tests.replay.generated.passes import Pass
-from tests.replay.generated.programs import Part, program
+from tests.replay.generated.programs import Part, program, program_with_deadlines
 from tests.replay.generated.simulation import simulated_database, simulation
 
 pytestmark = pytest.mark.timeout(900)
@@ -86,7 +86,7 @@ class MailLife(Life):
                 self.problems.append(f"{value} was taken, and no node saw it")
 
 
-def sweep(seeds, *, with_faults, url=None):
+def sweep(seeds, *, with_faults, url=None, program=program):
     async def all_lives(database):
         covered = Counter()
         for seed in seeds:
@@ -126,3 +126,13 @@ def test_a_wide_sweep():
 @pytest.mark.parametrize("seed", [859, 6209, 6649, 8959, 13479, 13919, 14969, 16759, 16829, 18279, 19969])
 def test_a_timeout_that_fires_while_an_outcome_waits_for_its_turn(seed):
     assert sweep([seed], with_faults=False)["compared"] > 0
+
+
+@pytest.mark.parametrize(("seed", "with_faults"), [(27769, False), (29849, False), (1219, True)])
+def test_a_timeout_that_was_narrowly_beaten_behind_a_slow_commit(seed, with_faults):
+    assert sweep([seed], with_faults=with_faults)["compared"] > 0
+
+
+@pytest.mark.parametrize("seed", [89, 228, 672])
+def test_an_outer_timeout_that_fires_just_after_an_outcome_or_a_give_up(seed):
+    assert sweep([seed], with_faults=False, program=program_with_deadlines)["compared"] > 0

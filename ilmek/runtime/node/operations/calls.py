@@ -47,6 +47,10 @@ class SubgraphCall(Operation):
     def replay(self, entry: Entry) -> Any:
         return self._head.values.view()
 
+    def accept(self, outcome: Any) -> Any:
+        self.attempt.pace.note_handed(self.use.key)  # its entry is from when it began
+        return outcome
+
     async def check_fresh(self) -> Entry | Waiting | None:
         attempt, use, run = self.attempt, self.use, self.attempt.run
         if self._path in run.draft.journal.tasks:

@@ -1,9 +1,10 @@
 """An operation that its node cancels, or that a failing saga drops: noting that, and awaiting it again on replay."""
 
 import asyncio
+from contextvars import Context
 from typing import Any, ClassVar, NoReturn
 
-from ilmek.aio import outlast, resolve_future
+from ilmek.aio import resolve_future
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.failures.records import load_failure
 from ilmek.runtime.node.operations.ordering import Ordered
@@ -58,10 +59,10 @@ class Abandonable(Ordered):
         setback.details["took"] = attempt.took
         if self._is_timed is None:
             self._is_timed = not attempt.turns.is_prompted
+            if self._is_timed:
+                attempt.pace.note_fired(self.use.key)
         if self._is_timed:
             setback.details["timed"] = True
-            if self._began is not None:
-                setback.details["began"] = self._began
         attempt.setbacks.add(self.use, setback)
         return setback
 
@@ -73,7 +74,11 @@ class Abandonable(Ordered):
             assert self.use.setback is not None
             self._cancelled_at = self.use.setback.details["cancelled"] = self.use.setback.rank
             self.attempt.turns.drop(self._turn)
-        await outlast(job)
+        while not job.done():
+            try:
+                await asyncio.wait([job])
+            except asyncio.CancelledError:
+                self._note_cancelled_again()
         self.use.setback = None  # so that `_live` notes the give-up again, ranked at the function's end
 
     def _give_up_setback(self, cancellation: asyncio.CancelledError, rank: int) -> Setback:
@@ -87,13 +92,12 @@ class Abandonable(Ordered):
         attempt, use, took = self.attempt, self.use, entry.details.get("took", 0.0)
         if attempt.keys.keeps_its_place(use.key):  # else it may never be cancelled, and must not hold up others
             self._take_turn((entry.details.get("cancelled", entry.rank[0]), LAST))
-            if "began" in entry.details:
-                attempt.turns.paces[use.key] = attempt.loop.time() - entry.details["began"] / 1e6
         try:
             await expect_cancellation(attempt, use, took)
         except asyncio.CancelledError as cancellation:
-            attempt.turns.paces.pop(use.key, None)
             if attempt.is_live:
+                if entry.details.get("timed"):
+                    attempt.pace.note_fired(use.key)
                 use.setback = self._give_up_setback(cancellation, entry.rank[0])
                 use.setback.details = entry.details
                 if entry.details.get("cancelled") == use.setback.rank:  # that pass ended before the function did
@@ -146,7 +150,7 @@ class Abandonable(Ordered):
 async def wait_on(attempt: Attempt, use: KeyUse, seconds: float | None) -> None:
     """Wait until `use.waiter` is resolved or cancelled, or the time has passed."""
     waiter = use.waiter = attempt.loop.create_future()
-    timer = None if seconds is None else attempt.loop.call_later(seconds, resolve_future, waiter)
+    timer = None if seconds is None else attempt.loop.call_later(seconds, resolve_future, waiter, context=Context())
     try:
         await waiter
     finally:

@@ -24,7 +24,7 @@ from ilmek.runtime.node.replay.keys import Setback
 from ilmek.runtime.scope.scopes import Halt
 from ilmek.runtime.scope.tracing import NO_SPAN
 from ilmek.storage.journal import kinds
-from ilmek.storage.journal.entries import LAST, Details, Entry
+from ilmek.storage.journal.entries import LAST, Entry
 
 _ENDS_ANY = kinds.GIVEN_UP_KINDS | {kinds.FAILURE, kinds.STOPPED}
 
@@ -99,7 +99,7 @@ class Operation(Stoppable, ABC):
     async def refuse_if_moved(self, suspect: Suspect) -> None:
         attempt, found = self.attempt, self.attempt.deploys
         if found.needs_dry_pass(suspect):
-            found = await dry_pass(attempt, lambda found: suspect.key in found.suspects)
+            found = await dry_pass(attempt, lambda found: suspect.key in found.suspects, outcomes_pass=True)
             suspect = attempt.deploys.without_chance_twins(suspect, found)
         if problem := found.judge_step(suspect):
             raise attempt.keys.violate(problem, self.use)
@@ -166,10 +166,8 @@ class Operation(Stoppable, ABC):
         attempt, use = self.attempt, self.use
         if entry.kind in kinds.GIVEN_UP_KINDS:
             await self._replay_give_up(entry)
-        if not self._is_alone:
-            last = self.last_entry(entry)
-            self._take_turn(last.rank, last.details.get("failed_at", last.at))
-            attempt.wakeups.keep_pace(use.key)
+        if not self._is_alone or attempt.turns.is_early is not None:
+            self._take_turn(self.last_entry(entry).rank)
             await self._wait_turn(insist=True)
         if entry.kind == kinds.STOPPED:
             raise self._stopped(entry)
@@ -208,7 +206,6 @@ class Operation(Stoppable, ABC):
                 raise
             self.note_failed_attempt()
             failure, rank = error, run.draft.next_seq()
-            details = Details() if self._is_alone else Details(failed_at=run.draft.now())
             self.finish(rank)
         finally:
             attempt.end_effect(use)
@@ -216,7 +213,7 @@ class Operation(Stoppable, ABC):
                 run.stop.cut_off.note_fresh_result(attempt.task.path)
         if failure is not None:
             await self._wait_turn()
-            attempt.setbacks.add(use, Setback(kinds.FAILURE, failure, rank, len(attempt.keys.uses), details))
+            attempt.setbacks.add(use, Setback(kinds.FAILURE, failure, rank, len(attempt.keys.uses)))
             raise failure
         if stand_in is not None:
             return await self._replay(stand_in) if isinstance(stand_in, Entry) else stand_in

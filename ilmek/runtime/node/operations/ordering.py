@@ -8,7 +8,7 @@ from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import Block, Leaving, OpenRace, current_race
 from ilmek.runtime.node.replay.keys import KeyUse, Setback
 from ilmek.runtime.node.replay.turns import Turn
-from ilmek.storage.journal.entries import LAST, Details, Rank
+from ilmek.storage.journal.entries import LAST, Rank
 from ilmek.storage.journal.paths import put_off_key
 
 
@@ -20,8 +20,8 @@ class Ordered:
     _blocks: Sequence[Block]  # the sagas around it, innermost first
     _runner: "asyncio.Task[Any]"  # the asyncio task that awaits it
     _race: OpenRace | None = None  # the innermost race that it is a branch of
-    _began: int | None = None  # by the database's time, if the node had other work under way
     _put_off: Setback | None = None  # a timeout that fired while the outcome waited for its turn
+    _is_cancelled_again = False  # by the clock, before the node had learnt that it was given up
     _turn: Turn | None
     _is_alone: bool  # the node has nothing else under way
 
@@ -42,7 +42,7 @@ class Ordered:
         if self._is_alone:
             attempt.turns.settled_uses = self.use.index + 1
         else:
-            self._began = attempt.run.draft.now()
+            attempt.pace.note_begun(self.use.key)
             attempt.turns.stir()
         for block in self._blocks:
             block.active[self.use.index] = self.use
@@ -58,6 +58,8 @@ class Ordered:
             attempt.turns.stir()
             if self._put_off is not None:
                 self._keep_timeout(self._put_off)
+            if self._is_cancelled_again:
+                self._keep_times()
         if self._runner is attempt.body:
             attempt.branches.mark()
 
@@ -70,16 +72,24 @@ class Ordered:
             else:
                 attempt.setbacks.add(use, timeout)
 
-    def _note_timeout(self, turn: Turn, cancellation: asyncio.CancelledError) -> None:
-        details = Details(took=self.attempt.took)
-        if self._began is not None:
-            details["began"] = self._began
-        self._put_off = self.attempt.wakeups.put_off(self.use.key, turn, cancellation, details)
+    def _note_cancelled_again(self) -> None:
+        """An outer timeout may fire while a give-up waits for its turn, or for a sync function to end."""
+        if not self._is_cancelled_again and not self.attempt.turns.is_prompted:
+            self._is_cancelled_again = True
+            self.attempt.pace.note_fired()
 
-    def _take_turn(self, rank: Rank, at: int | None = None) -> None:
+    def _keep_times(self) -> None:
+        """Record a fresh give-up once more, with the pace that lets the outer timeout fire first on replay too."""
+        attempt, setback, entry = self.attempt, self.use.setback, self.use.entry
+        if setback is not None and attempt.is_live and not attempt.cancelled_wait:
+            if not (setback.is_deliberate or (entry is not None and entry.kind == setback.kind)):
+                setback.details["times"] = []
+                attempt.setbacks.add(self.use, setback)
+
+    def _take_turn(self, rank: Rank) -> None:
         if self._turn is not None:
             self.attempt.turns.drop(self._turn)
-        self._turn = self.attempt.turns.take(rank, at)
+        self._turn = self.attempt.turns.take(rank, self.use.key)
 
     async def _wait_turn(self, *, insist: bool = False) -> None:
         """Wait until this operation's outcome is the next for the node.
@@ -98,8 +108,10 @@ class Ordered:
                 break
             except asyncio.CancelledError as cancellation:
                 is_giving_up = self.use.setback is not None
-                if insist and attempt.is_live and not (is_giving_up or put_off):
-                    self._note_timeout(turn, cancellation)
+                if is_giving_up:
+                    self._note_cancelled_again()
+                elif insist and attempt.is_live and not put_off:
+                    self._put_off = attempt.wakeups.put_off(self.use.key, turn, cancellation, attempt.took)
                 if not (insist and attempt.is_live) or (self._leaving() and not is_giving_up):
                     raise
                 put_off = None if is_giving_up else cancellation
@@ -108,6 +120,7 @@ class Ordered:
                 shielded = shielded or attempt.turns.wait(turn)
         self._turn = None
         attempt.turns.drop(turn)
+        attempt.pace.note_handed(self.use.key)
         if put_off:
             attempt.loop.call_soon(cancel_again, self._runner, cancelling, put_off)
 

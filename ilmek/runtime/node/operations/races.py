@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 from collections import deque
 from collections.abc import Awaitable, Coroutine, Iterable, Mapping
 from functools import partial
@@ -103,7 +104,7 @@ class Race(Generic[K]):
         assert self._open is not None
         attempt, self._is_left = self._attempt, True
         self._open.handed_at, self._open.leaving = None, Leaving(error)
-        rest, cancelled = list(self._running.values()), None
+        rest, cancelled, numbers = list(self._running.values()), None, itertools.count(1)
         for future in rest:
             future.cancel()
         for future in (*(future for _, future in self._finished), *rest) if attempt.is_live else ():
@@ -118,8 +119,7 @@ class Race(Generic[K]):
                 try:
                     await asyncio.wait(rest)
                 except asyncio.CancelledError as cancellation:
-                    if cancelled is None:  # AnyIO repeats it without end, and the node would never be still
-                        attempt.keep_place(f"{self._key} cancelled")
+                    attempt.keep_cancellation(self._key, next(numbers))
                     cancelled = cancellation
         finally:
             attempt.parking.races.remove(self._open)

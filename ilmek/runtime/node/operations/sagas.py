@@ -5,6 +5,7 @@ gets what was recorded, and the first operation with no record raises that failu
 """
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Coroutine
 from contextvars import Token
@@ -156,7 +157,7 @@ class Saga:
         """
         attempt, cancelled, task = self._attempt, None, asyncio.current_task()
         assert task is not None
-        cancelling = task.cancelling()
+        cancelling, numbers = task.cancelling(), itertools.count(1)
         outer = list(block.with_outer())[1:]
         attempt.unwinding += 1
         for each in outer:
@@ -168,8 +169,8 @@ class Saga:
                 except asyncio.CancelledError as cancellation:
                     if not attempt.is_live:
                         unwinding.cancel()
-                    elif cancelled is None:  # AnyIO repeats it without end, and the node would never be still
-                        attempt.keep_place(f"{key} cancelled")
+                    else:
+                        attempt.keep_cancellation(key, next(numbers))
                     cancelled, cancelling = cancellation, min(cancelling, task.cancelling() - 1)
         finally:
             attempt.unwinding -= 1
@@ -186,13 +187,14 @@ class Saga:
 
     async def _unwind(self, use: KeyUse, block: Block, error: BaseException) -> None:
         attempt = self._attempt
-        await self._drain(block)
+        await self._drain(use.key, block)
         self._is_left = True
         if attempt.cancelled_wait and block.failed is None:  # what failed the block may be void
             await wait_on(attempt, use, None)
         if attempt.keys.violation:
             return
         keys = block.failed.details["undos"] if block.failed else await self._commit_failure(use, block, error)
+        attempt.pace.note_handed(use.key)
         registered = {undo.use.key: undo for undo in self._undos}
         for key in reversed(keys):
             if (undo := registered.get(key)) is not None:
@@ -204,7 +206,7 @@ class Saga:
             if attempt.keys.violation:
                 return
 
-    async def _drain(self, block: Block) -> None:
+    async def _drain(self, key: str, block: Block) -> None:
         """Let the steps in flight end, and their branches register what undoes them."""
         block.is_closing = True
         for use in block.active.values():
@@ -216,7 +218,7 @@ class Saga:
             while block.active or block.unwinding:
                 block.changed.clear()
                 await block.changed.wait()
-            await (turns.settle() if block.failed is None else turns.wait(turns.take(block.failed.rank)))
+            await (turns.settle() if block.failed is None else turns.wait(turns.take(block.failed.rank, key)))
             if not block.active and not block.unwinding:
                 return
 

@@ -11,6 +11,7 @@ from ilmek.errors import TerminalError
 from ilmek.runtime.node.failures.records import dump_failure
 from ilmek.runtime.node.failures.summaries import carried_by
 from ilmek.runtime.node.replay.keys import Keys, KeyUse, Setback
+from ilmek.runtime.node.replay.pace import Pace
 from ilmek.runtime.scope.scopes import Halt, TaskScope
 from ilmek.runtime.thread.waits import close_waits_under
 from ilmek.storage.journal import kinds
@@ -20,7 +21,8 @@ from ilmek.storage.journal.paths import backoff_key, call_path, put_off_key
 
 
 class Setbacks:
-    __slots__ = ("_draft", "_handler_steps", "_keys", "_task", "_unrecorded", "added", "stored")
+    __slots__ = ("_draft", "_handler_steps", "_keys", "_task", "_unrecorded", "added", "pace", "stored")
+    pace: Pace  # set before any setback that the clock causes
 
     def __init__(self, task: TaskScope, keys: Keys) -> None:
         self._task = task
@@ -84,10 +86,14 @@ class Setbacks:
 
     def _record(self, use: KeyUse, setback: Setback) -> None:
         draft, path, value = self._draft, self._task.path, "null"
+        key = put_off_key(use.key) if setback.kind == kinds.WOKE else use.key
+        details = setback.details.copy()
+        if details.get("timed") or "times" in details:
+            details["times"] = self.pace.times_for(key)
         if setback.kind == kinds.WOKE:
-            draft.record(path, put_off_key(use.key), kinds.WOKE, details=setback.details)
+            draft.record(path, key, kinds.WOKE, details=details)
             return
-        details: Details = {**setback.details, "rank": setback.rank}
+        details["rank"] = setback.rank
         if use.digests:
             details["call"] = use.digests
         previous = self._keys.entries.get(use.key)

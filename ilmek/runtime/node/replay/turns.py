@@ -25,7 +25,7 @@ GRACE = 5.0  # seconds by which a replay may be slower than the first pass to ti
 class Turn:
     rank: Rank
     number: int
-    at: int | None = field(compare=False)  # of a recorded outcome: when it first came, in microseconds
+    key: str = field(compare=False)  # of its operation
     future: "asyncio.Future[None] | None" = field(default=None, compare=False)  # set once the outcome is ready
     is_dropped: bool = field(default=False, compare=False)
 
@@ -41,8 +41,9 @@ class Turns:
         self._quiet = 0
         self.is_moving = False
         self._holds = 0
+        self._lenient_holds = 0  # those of them that let outcomes pass
         self._prompted_at = began
-        self.paces: dict[str, float] = {}  # see `_is_early`
+        self.is_early: Callable[[str], bool] | None = None  # whether the outcome with this key is; see `pace.py`
         self.must_wait: Callable[[int], bool] | None = None  # whether an outcome with this `seq` is too early
         self.settled_uses = 0  # how many operations had been made when the node was last still
 
@@ -72,10 +73,10 @@ class Turns:
         """The head of the line that this turn is in."""
         return min(self._first() or turn, turn)
 
-    def take(self, rank: Rank, at: int | None = None) -> Turn:
+    def take(self, rank: Rank, key: str = "") -> Turn:
         """Later outcomes wait for this one until it has been handed out or dropped."""
         self._taken += 1
-        heapq.heappush(self._queue, turn := Turn(rank, self._taken, at))
+        heapq.heappush(self._queue, turn := Turn(rank, self._taken, key))
         return turn
 
     def drop(self, turn: Turn) -> None:
@@ -106,13 +107,15 @@ class Turns:
         return future
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Nothing is handed out, and nothing begins, meanwhile."""
+    def held(self, *, outcomes_pass: bool = False) -> Iterator[None]:
+        """Nothing begins meanwhile, and by default nothing is handed out."""
         self._holds += 1
+        self._lenient_holds += outcomes_pass
         try:
             yield
         finally:
             self._holds -= 1
+            self._lenient_holds -= outcomes_pass
             self.stir()
 
     def stir(self) -> None:
@@ -133,17 +136,6 @@ class Turns:
             heapq.heappop(queue)
         return queue[0] if queue else None
 
-    def _is_early(self, turn: Turn) -> bool:
-        """While a replay waits for a timeout, outcomes come at their first pace, which costs it no time.
-
-        Otherwise another branch would run ahead, start a timeout of its own too soon, and see that one fire. Each of
-        `paces` is the loop's time less the first pass's, as of when one operation began to wait for its timeout.
-        """
-        delay = 0.0 if turn.at is None else turn.at / 1e6 + max(self.paces.values()) - self._loop.time()
-        if is_early := delay > 0.001:
-            self._loop.call_later(delay, self.stir)
-        return is_early
-
     def _watch(self) -> None:
         self._quiet += 1
         if self._quiet <= _QUIET_PASSES and last_scheduled(self._loop) is not None:
@@ -151,11 +143,11 @@ class Turns:
             return
         self.is_moving, self._prompted_at = False, -math.inf
         self.settled_uses = len(self._uses)
-        if self._holds:
+        if self._holds > self._lenient_holds:
             return
         first = self._first()
         if first is not None and first.future is not None and not first.future.done():
-            if self.paces and self._is_early(first):
+            if self.is_early is not None and self.is_early(first.key):
                 self._still.set()
                 return
             if self.must_wait is not None and self.must_wait(first.rank[0]):
@@ -163,6 +155,8 @@ class Turns:
             first.is_dropped = True
             first.future.set_result(None)
             self.prompt()
+        elif self._holds:
+            return
         elif self._settling:
             settling, self._settling = self._settling, []
             for future in settling:

@@ -9,8 +9,10 @@ nothing is given up, but a `gather` or a task group around it ends as cancelled 
 """
 
 import asyncio
+from contextvars import Context
 
 from ilmek.runtime.node.replay.keys import Keys, Setback
+from ilmek.runtime.node.replay.pace import Pace
 from ilmek.runtime.node.replay.turns import GRACE, Turn, Turns
 from ilmek.runtime.scope.scopes import TaskScope
 from ilmek.storage.journal import kinds
@@ -19,7 +21,8 @@ from ilmek.storage.journal.paths import put_off_key, wakeup_key
 
 
 class Wakeups:
-    def __init__(self, task: TaskScope, keys: Keys, turns: Turns) -> None:
+    def __init__(self, task: TaskScope, keys: Keys, turns: Turns, pace: Pace) -> None:
+        self._pace = pace
         self._task = task
         self._keys = keys
         self._turns = turns
@@ -27,36 +30,37 @@ class Wakeups:
         self._ahead: list[tuple[int, str]] | None = None  # records that the replay has yet to reach, oldest first
 
     def expect(self, entry: Entry) -> None:
-        timer = asyncio.get_running_loop().call_later(entry.details["took"] + GRACE, self._forget, entry.key)
+        patience = entry.details["took"] + GRACE
+        timer = asyncio.get_running_loop().call_later(patience, self._forget, entry.key, context=Context())
         self.awaited[entry.key] = self._turns.take((entry.rank[0], entry.details.get("due", 0))), timer
 
     def note(self, key: str, took: float) -> None:
         """Record that the node made this operation after a wait of its own, and not in answer to an outcome."""
         draft, path = self._task.run.draft, self._task.path
         if draft.journal.get(path, wakeup_key(key)) is None:
+            self._pace.note_fired()
             # It comes before an outcome that is still being committed.
-            details = Details(took=took, rank=self._turns.next_rank or draft.next_seq())
+            rank = self._turns.next_rank or draft.next_seq()
+            details = Details(took=took, rank=rank, times=self._pace.times_for(wakeup_key(key)))
             draft.record(path, wakeup_key(key), kinds.WOKE, details=details)
 
     def meet(self, key: str) -> None:
         """The replay has made this operation, so stop holding later outcomes back for it."""
-        self._release(wakeup_key(key))
+        if wakeup_key(key) in self.awaited:
+            self._pace.note_fired()
+            self._release(wakeup_key(key))
 
-    def keep_pace(self, key: str) -> None:
-        """If the clock cancelled this operation in line before, keep the first pace until it does again."""
-        if (key := put_off_key(key)) in self.awaited and (began := self._keys.entries[key].details.get("began")):
-            self._turns.paces[key] = asyncio.get_running_loop().time() - began / 1e6
-
-    def put_off(self, key: str, turn: Turn, cancellation: asyncio.CancelledError, details: Details) -> Setback | None:
+    def put_off(self, key: str, turn: Turn, cancellation: asyncio.CancelledError, took: float) -> Setback | None:
         """An operation was cancelled while it waited for this turn. Gives what a replay must wait for, if anything."""
-        turns, key, made = self._turns, put_off_key(key), len(self._keys.uses)
-        if key in self.awaited:
-            self._release(key)
+        turns, made = self._turns, len(self._keys.uses)
+        if put_off_key(key) in self.awaited:
+            self._release(put_off_key(key))
         elif (turns.is_prompted and not turns.has_stalled) or self._went_beyond(turn.rank[0]):
             return None
+        self._pace.note_fired(key)
         # A replay waits for it where the line stood. But the node learns of it only with this turn.
         rank, due = turns.first_of(turn).rank
-        return Setback(kinds.WOKE, cancellation, turn.rank[0], made, details | Details(rank=rank, due=due, timed=True))
+        return Setback(kinds.WOKE, cancellation, turn.rank[0], made, Details(took=took, rank=rank, due=due, timed=True))
 
     def _went_beyond(self, seq: int) -> bool:
         """Whether an earlier pass may have acted on the outcome of this rank. Then its path stands, not this one's."""
@@ -76,7 +80,6 @@ class Wakeups:
         if key in self.awaited:
             turn, timer = self.awaited.pop(key)
             timer.cancel()
-            self._turns.paces.pop(key, None)
             self._turns.drop(turn)
             self._turns.stir()
 
