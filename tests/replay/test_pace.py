@@ -48,6 +48,7 @@ async def last_of_many(ctx):
             await asyncio.wait_for(ctx.step("call", work, 600 if number == 49 else 20), 30)
         except TimeoutError:
             return "gave up"
+    return "done"
 
 
 async def both_passes(build, body):
@@ -116,3 +117,43 @@ def test_each_time_is_stored_once(build):
 
     with simulation() as runner:
         assert runner.run(stored(200)) < 11 * runner.run(stored(20))
+
+
+def test_a_step_that_is_slow_to_clean_up_is_tried_again_with_the_failure_that_cancelled_it(build):
+    calls = []
+
+    async def reserve() -> None:
+        calls.append("reserve")
+        await asyncio.sleep(1)
+        if calls.count("reserve") == 1:
+            raise ConnectionError
+
+    async def charge() -> None:
+        try:
+            await asyncio.sleep(2)
+            calls.append("charged")
+        finally:
+            await asyncio.sleep(0.5)
+
+    async def pay(ctx):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.step("reserve", reserve))
+            group.create_task(ctx.step("charge", charge))
+
+    async def audit(ctx):
+        await ctx.step("read", work, 3)
+        await ctx.step("write", work, 1)
+
+    async def node(state, ctx):
+        if error := (await asyncio.gather(pay(ctx), audit(ctx), return_exceptions=True))[0]:
+            raise error
+
+    async def tell():
+        on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer()}
+        with pytest.raises(ExceptionGroup):
+            await run(g := build(node), **on)
+        assert (await recover(g, **on)).status == "done"
+        assert calls == ["reserve", "reserve", "charged"]
+
+    with simulation() as runner:
+        runner.run(tell())

@@ -28,6 +28,7 @@ class Times(TypedDict):
     """Part of one pass of a node, in seconds from its start."""
 
     run: int  # the same for all parts of the pass, and higher for a later pass
+    part: int  # from 0
     began: dict[str, float]  # by key
     handed: dict[str, float]  # when the node got each outcome
     fired: list[tuple[float, float]]  # when a timer fired, and since when it is known to have run

@@ -71,11 +71,15 @@ def test_so_it_does_on_a_loop_that_hides_what_it_has_scheduled(monkeypatch):
 
 
 def test_so_it_does_with_timeouts_within_and_beside_each_other():
-    assert sweep([*range(50), 88, 122, 295], with_faults=False, program=program_with_deadlines)["compared"] > 1000
+    assert sweep([*range(50), 88, 122, 295, 1926], with_faults=False, program=program_with_deadlines)["compared"] > 1000
 
 
 def test_so_it_does_with_those_on_a_database(database_url):
     assert sweep(range(50, 54), with_faults=False, url=database_url, program=program_with_deadlines)["compared"] > 40
+
+
+def test_so_it_does_when_a_cancelled_subgraph_is_slow_to_end():
+    assert sweep([33378], with_faults=False)["compared"] > 0
 
 
 def test_it_fails_without_knowing_which_timers_run(monkeypatch):

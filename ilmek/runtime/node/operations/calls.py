@@ -72,7 +72,7 @@ class SubgraphCall(Operation):
 
     async def perform(self) -> Any:
         try:
-            head, halt = await self._run(), self.use.halt
+            head, halt = await (self.watched(self._run()) if self._is_alone else self._run()), self.use.halt
         except CutShort:
             return CUT_SHORT
         assert halt is not None

@@ -1,6 +1,8 @@
 """An operation that its node cancels, or that a failing saga drops: noting that, and awaiting it again on replay."""
 
 import asyncio
+import types
+from collections.abc import Coroutine, Generator
 from contextvars import Context
 from typing import Any, ClassVar, NoReturn
 
@@ -22,6 +24,7 @@ class Abandonable(Ordered):
     has_effect: ClassVar[bool] = False  # the task does not halt while one of these is being performed
     _cancelled_at = 0  # the `seq` at which the node cancelled work that it then had to wait for
     _is_timed: bool | None = None  # it was given up by the clock, and not in answer to an outcome
+    _struck: tuple[bool, float] | None = None  # that, and the time, as of when a cancellation reached its work
 
     @property
     def is_dropped(self) -> bool:
@@ -34,6 +37,29 @@ class Abandonable(Ordered):
             self.use.is_dropped = True
             raise asyncio.CancelledError
         await wait_on(self.attempt, self.use, seconds)
+
+    @types.coroutine
+    def watched(self, work: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+        """Await the work, and note why it is cancelled. That can no longer be told once it has cleaned up."""
+        cancelling, thrown = self._runner.cancelling(), None
+        while True:
+            try:
+                future = work.send(None) if thrown is None else work.throw(thrown)
+            except StopIteration as end:
+                self._struck = None
+                return end.value
+            except Exception:
+                self._struck = None
+                raise
+            try:
+                thrown = None
+                yield future
+            except BaseException as error:
+                thrown = error
+            if isinstance(thrown, asyncio.CancelledError) and self._runner.cancelling() > cancelling + 1:
+                self._note_cancelled_again()
+            elif isinstance(thrown, asyncio.CancelledError):  # if by a timeout within the work, a later one replaces it
+                self._struck = not self.attempt.turns.is_prompted, self.attempt.pace.now()
 
     def _give_up(self, cancellation: asyncio.CancelledError) -> bool:
         """Note a cancellation as this operation's outcome, if it is the node's own doing."""
@@ -58,9 +84,9 @@ class Abandonable(Ordered):
         setback = self._give_up_setback(cancellation, attempt.run.draft.next_seq())
         setback.details["took"] = attempt.took
         if self._is_timed is None:
-            self._is_timed = not attempt.turns.is_prompted
+            self._is_timed, at = self._struck or (not attempt.turns.is_prompted, None)
             if self._is_timed:
-                attempt.pace.note_fired(self.use.key)
+                attempt.pace.note_fired(self.use.key, at)
         if self._is_timed:
             setback.details["timed"] = True
         attempt.setbacks.add(self.use, setback)

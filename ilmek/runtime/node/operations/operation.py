@@ -200,7 +200,10 @@ class Operation(Stoppable, ABC):
                 if not run.lease.is_sure:
                     await run.lease.confirm()
                 use.is_performing = not run.stop.is_asked or await self.may_begin_despite_stop()
-                outcome = await self.perform() if use.is_performing else CUT_SHORT
+                if not use.is_performing:
+                    outcome: Any = CUT_SHORT
+                else:
+                    outcome = await (self.perform() if self._is_alone else self.watched(self.perform()))
         except Exception as error:
             if error is attempt.keys.violation:
                 raise

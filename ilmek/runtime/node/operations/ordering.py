@@ -81,10 +81,11 @@ class Ordered:
     def _keep_times(self) -> None:
         """Record a fresh give-up once more, with the pace that lets the outer timeout fire first on replay too."""
         attempt, setback, entry = self.attempt, self.use.setback, self.use.entry
-        if setback is not None and attempt.is_live and not attempt.cancelled_wait:
-            if not (setback.is_deliberate or (entry is not None and entry.kind == setback.kind)):
-                setback.details["times"] = []
-                attempt.setbacks.add(self.use, setback)
+        if setback is None or setback.is_deliberate or (entry is not None and entry.kind == setback.kind):
+            return
+        if attempt.is_live and not attempt.cancelled_wait:
+            setback.details["times"] = []
+            attempt.setbacks.add(self.use, setback)
 
     def _take_turn(self, rank: Rank) -> None:
         if self._turn is not None:

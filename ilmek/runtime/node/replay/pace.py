@@ -33,10 +33,11 @@ class Pace:
         self._draft, self._keys, self._start, self._stir = draft, keys, began, stir
         self._loop = asyncio.get_running_loop()
         # This pass, since it last stored its times.
-        self._new = Times(run=0, began={}, handed={}, fired=[])
+        self._new = _no_times(0, 0)
         self._began: dict[str, float] = {}
         self._stored: dict[str, list[Times]] = {}
         self._seen_uses = 0
+        self._last = 0.0
         # The earlier pass.
         self._earlier = _latest(times for entry in keys.entries.values() for times in entry.details.get("times", ()))
         self._offset = began  # the loop's time less that pass's
@@ -45,29 +46,29 @@ class Pace:
 
     def note_begun(self, key: str) -> None:
         """Not called for straight-line code."""
-        self._new["began"][key] = self._began[key] = self._now()
+        self._new["began"][key] = self._began[key] = self.now()
         if not self._is_keeping and key in self._earlier["began"]:
             self._offset = self._loop.time() - self._earlier["began"][key]
 
     def note_handed(self, key: str) -> None:
-        self._new["handed"][key] = self._now()
+        self._new["handed"][key] = self.now()
 
-    def note_fired(self, key: str = "") -> None:
+    def note_fired(self, key: str = "", at: float | None = None) -> None:
         """A timer has fired. It may have cancelled the operation with this key, and then ran at least as long."""
-        now = self._now()
-        self._new["fired"].append((now, self._began.get(key, now)))
+        at = at or self.now()
+        self._new["fired"].append((at, self._began.get(key, at)))
 
     def times_for(self, key: str) -> list[Times]:
         """What to store with this entry: only what no other entry of this pass holds."""
         new, uses, entries = self._new, self._keys.uses, self._keys.entries
-        started = self._draft.now() / 1e6 - self._now()
+        started = self._draft.now() / 1e6 - self.now()
         for use in uses[self._seen_uses :]:  # straight-line code notes nothing, so go by when its entries were made
             entry = entries.get(use.key)
             if entry is not None and use.key not in self._began and (at := entry.at / 1e6 - started) > 0:
-                new["handed"].setdefault(use.key, round(at, 4))
+                new["handed"].setdefault(use.key, round(at, 6))
         self._seen_uses = max(len(uses) - 1, 0)  # the last may be in flight
         new["run"] = new["run"] or self._draft.next_seq()
-        self._new = Times(run=new["run"], began={}, handed={}, fired=[])
+        self._new = _no_times(new["run"], new["part"] + 1)
         self._stored[key] = [*self._stored.get(key, ()), new]  # it supersedes an entry with the same key
         return self._stored[key]
 
@@ -97,7 +98,7 @@ class Pace:
             nearest = bisect_left(fired, (due - _AFTER,))
             if nearest == len(fired) or fired[nearest][0] > due + _BEFORE or not self._is_nodes(timer):
                 continue
-            if due < handed - _MARGIN:  # it fired first
+            if due < handed - _MARGIN or (following and due < fired[following - 1][0] + 0.001):  # it fired first
                 until = max(until or 0.0, due + _MARGIN)
             elif following < len(fired):
                 return min(handed, fired[following][0] - _MARGIN)
@@ -107,20 +108,28 @@ class Pace:
         variables = (each for each in gc.get_referents(timer) if type(each) is Context)
         return not timer.cancelled() and any(self._owner(each) is self._keys for each in variables)
 
-    def _now(self) -> float:
-        return round(self._loop.time() - self._start, 4)
+    def now(self) -> float:
+        """Never the same twice, so that times also give the order."""
+        self._last = round(max(self._loop.time() - self._start, self._last + 1e-6), 6)
+        return self._last
+
+
+def _no_times(run: int, part: int) -> Times:
+    return Times(run=run, part=part, began={}, handed={}, fired=[])
 
 
 def _latest(stored: Iterable[Times]) -> Times:
-    """The times of the last pass that stored any. It went through all that the passes before it did."""
-    whole = Times(run=0, began={}, handed={}, fired=[])
-    for part in sorted(stored, key=lambda part: -part["run"]):
-        if part["run"] >= whole["run"]:
-            whole["run"] = part["run"]
-            whole["began"] |= part["began"]
-            for key, at in part["handed"].items():
-                whole["handed"][key] = max(at, whole["handed"].get(key, at))
-            whole["fired"] += ((at, since) for at, since in part["fired"])
+    """The times of the last pass that stored any, which went through all that earlier ones did.
+
+    A part may have been forgotten with its entry. Those after it are then of no use.
+    """
+    parts = {(part["run"], part["part"]): part for part in stored}
+    whole = _no_times(max((run for run, number in parts if number == 0), default=0), 0)
+    while part := parts.get((whole["run"], whole["part"])):
+        whole["part"] += 1
+        whole["began"] |= part["began"]
+        whole["handed"] |= part["handed"]
+        whole["fired"] += ((at, since) for at, since in part["fired"])
     fired, earliest = sorted(whole["fired"]), math.inf
     for index, (at, since) in reversed(list(enumerate(fired))):  # so that each says if any later timer is running
         fired[index] = at, (earliest := min(earliest, since))
