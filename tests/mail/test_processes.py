@@ -162,4 +162,4 @@ async def test_a_thousand_children_are_each_made_once_at_a_linear_cost(request, 
     print(f"{passes} passes, {len(entries)} entries, {sum(len(entry.value) for entry in entries)} bytes")
     assert kinds["joining"] >= children // 2
     assert kinds["step"] == kinds["joined"] == children
-    assert len(entries) <= 3 * children + 100 and passes <= 80  # some 40 for the last 31 children and the kills
+    assert len(entries) <= 3 * children + 100 and passes <= 30
