@@ -14,10 +14,11 @@ from benchmarks.harness import database, in_new_process, print_table
 from benchmarks.workloads import Stopwatch, at_once, check
 from ilmek import START, Context, Worker, graph, run
 from ilmek_sql import SQLCheckpointer
+from ilmek_sql.cli.commands.work import calm_collector
 from tests.support.postgres import PostgresServer
 
 JOBS, SUBMITTERS, SLOTS = 500, 20, 50
-_WARM_UP, _STARTS, _DBOS_POLL = 100, 40, 0.01
+_BURSTS, _STARTS, _DBOS_POLL = 3, 40, 0.01
 
 began: list[float] = []  # when each step of this process did
 
@@ -99,14 +100,25 @@ async def drained(queue: Queue, steps: int) -> None:
         await asyncio.sleep(0.002)
 
 
-async def measure(engine: str, url: str) -> tuple[float, float]:
-    """Milliseconds for each job of a burst, and the median from `submit` to the step on an idle worker."""
+async def burst(queue: Queue) -> float:
+    """Milliseconds for each job, until the database has all as finished."""
+    first = len(began)
+    with Stopwatch() as watch:
+        await at_once(SUBMITTERS, first + JOBS, queue.submit, start=first)
+        await drained(queue, first + JOBS)
+    return watch.seconds / JOBS * 1000
+
+
+async def measure(engine: str, url: str) -> tuple[float, float, float]:
+    """The mean of some bursts, the same with a calm collector, and the median from `submit` to an idle worker's step.
+
+    A mean, so that a full collection counts however the bursts fall. Both engines get the same collector.
+    """
     async with (on_ilmek if engine == "ilmek" else on_dbos)(url) as queue:
-        for size in (_WARM_UP, JOBS):
-            first = len(began)
-            with Stopwatch() as watch:
-                await at_once(SUBMITTERS, first + size, queue.submit, start=first)
-                await drained(queue, first + size)
+        await burst(queue)  # opens every connection, and prepares every statement
+        plain = statistics.mean([await burst(queue) for _ in range(_BURSTS)])
+        calm_collector()
+        calm = statistics.mean([await burst(queue) for _ in range(_BURSTS)])
         starts = []
         for _ in range(_STARTS):
             await asyncio.sleep(random.uniform(0.03, 0.05))
@@ -115,16 +127,20 @@ async def measure(engine: str, url: str) -> tuple[float, float]:
             await drained(queue, number + 1)
             starts.append(began[-1] - sent)
         check(sorted(await queue.results()), list(range(1, len(began) + 1)))
-    return watch.seconds / JOBS * 1000, statistics.median(starts) * 1000
+    return plain, calm, statistics.median(starts) * 1000
 
 
 def report(server: PostgresServer, rounds: int) -> None:
-    samples: dict[str, list[tuple[float, float]]] = {"ilmek": [], "dbos": []}
+    samples: dict[str, list[tuple[float, float, float]]] = {"ilmek": [], "dbos": []}
     for _ in range(rounds):
         for engine, figures in samples.items():
             with database(server, "postgres") as url:
                 figures.append(in_new_process(measure, engine, url))
-    names = [f"each of {JOBS} jobs, {SUBMITTERS} submitters, {SLOTS} slots", "from submit to the first step"]
+    names = [
+        f"each of {JOBS} jobs, {SUBMITTERS} submitters, {SLOTS} slots",
+        "the same with the collector as `ilmek worker` sets it",
+        "from submit to the first step",
+    ]
     ours, theirs = (list(map(statistics.median, zip(*figures, strict=True))) for figures in samples.values())
     rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}×"] for name, a, b in zip(names, ours, theirs, strict=True)]
     print_table(["PostgreSQL", "ilmek, ms", "DBOS, ms", "Faster by"], rows)

@@ -19,6 +19,7 @@ from ilmek_sql.cli.parameters import COUNT, by_option, json_value, label_option,
 from ilmek_sql.cli.text import in_words
 
 logger = logging.getLogger("ilmek.cli")
+_YOUNG_OBJECTS = 50_000  # more than a few hundred runs hold
 
 
 def _duration_option(name: str, default: str | None, help: str) -> Callable[[F], F]:
@@ -85,7 +86,7 @@ async def worker(invocation: Invocation, lease: float, **options: Any) -> None:
         raise click.UsageError("pass --deps or --deps-for, not both.")
     async with invocation.checkpointer(lease=lease) as checkpointer, application.deps() as deps:
         serving = asyncio.create_task(ilmek.Worker(application.graphs.values(), checkpointer, deps, **options).serve())
-        gc.freeze()  # a busy worker would spend a fifth of its time walking the modules that it has imported
+        calm_collector()
         logger.info("serving %s", application.graph_names())
         try:
             await asyncio.wait([serving])
@@ -95,3 +96,10 @@ async def worker(invocation: Invocation, lease: float, **options: Any) -> None:
         with suppress(asyncio.CancelledError):
             await serving
     logger.info("stopped")
+
+
+def calm_collector() -> None:
+    """Runs leave no cycles, yet looking for them takes a quarter of a busy worker's time. Call it after start-up."""
+    gc.freeze()
+    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:  # 0 has turned the collector off
+        gc.set_threshold(_YOUNG_OBJECTS)
