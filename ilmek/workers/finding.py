@@ -1,6 +1,7 @@
 """Keeping a worker's slots filled: by batch claims, or by listing and racing on a backend that has none."""
 
 import asyncio
+import contextvars
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -87,6 +88,7 @@ class ClaimingFinder(Finder):
         self._next_poll = 0.0
         self._look_at: dict[str, float] = {}  # by graph, on the monotonic clock
         self._may_be_stalled: set[str] = set()
+        self._held: dict[asyncio.Task[Outcome], tuple[Lendable, str]] = {}  # each claimed run's slot and graph
         self._claiming: asyncio.Task[None] | None = None
 
     def hear(self, graph: str) -> None:
@@ -155,13 +157,17 @@ class ClaimingFinder(Finder):
         if self.is_stopping:
             await give_back(*claims)
             return
+        # One callback and one context for the batch, since each object that a run holds brings a collection nearer.
+        ended, context = self._ended, contextvars.Context()
         for claim in claims:
             slot = Lendable(self._slots)
             task = asyncio.create_task(self._runner.run_claimed(claim, slot))
-            task.add_done_callback(partial(self._ended, slot, self._runner.graphs[claim.row.graph]))
-            self._track(task, claim.row.thread_id)
+            task.add_done_callback(ended, context=context)
+            self.runs[task], self._held[task] = claim.row.thread_id, (slot, claim.row.graph)
 
-    def _ended(self, slot: Lendable, graph: Graph[Any], task: asyncio.Task[Outcome]) -> None:
+    def _ended(self, task: asyncio.Task[Outcome]) -> None:
+        slot, graph = self._held.pop(task)
+        del self.runs[task]
         slot.release()
-        if graph.limits:  # it has freed a place
-            self._look_at[graph.name] = 0
+        if self._runner.graphs[graph].limits:  # it has freed a place
+            self._look_at[graph] = 0
