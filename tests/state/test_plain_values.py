@@ -28,7 +28,7 @@ TYPES = [
     Annotated[int, PlainSerializer(str)],
 ]
 LEAVES = [0, 1, -7, 2**63, 10**4400, True, None, 1.5, Level.LOW, "", " a ", "1", 'ğ"\0\n', "\ud800", "\ufffd", "$ilmek"]
-LEAVES += [-0.0, float("nan"), float("inf")]
+LEAVES += [-0.0, float("nan"), float("inf"), 1e16, 1e22, 5e-324, 0.1 + 0.2, 1.7976931348623157e308]
 VALUES = [
     *LEAVES,
     *([leaf] for leaf in LEAVES),

@@ -1,5 +1,6 @@
 """Values that JSON is sure to give back as they are, and that therefore need no round trip to prove it."""
 
+import math
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -39,6 +40,9 @@ def _is_small_and_plain(value: Any, unchecked: Unchecked) -> bool:
                 return False
             if cls is str:
                 characters += len(part)
+            elif cls is float:
+                if not math.isfinite(part):
+                    return False
             elif cls is list or cls is dict:
                 if (parts := parts + len(part)) > _MOST_PARTS:
                     return False

@@ -23,7 +23,7 @@ _IMPORT_STRING = ("pydantic._internal._validators", "import_string")
 # Pydantic's default, UTF-8, cannot hold binary data.
 _BASE64 = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
 _PLAIN_CLASSES: dict[str, set[type]] = {"int": {int}, "str": {str}, "bool": {bool}, "none": {type(None)}}
-_PLAIN_CLASSES |= {"list": {list}, "dict": {dict}, "any": {int, str, bool, type(None), list, dict}}
+_PLAIN_CLASSES |= {"list": {list}, "dict": {dict}, "any": {int, float, str, bool, type(None), list, dict}}
 _NO_RULES = {"type", "metadata", "strict", "schema", "items_schema", "keys_schema", "values_schema"}
 
 
