@@ -160,8 +160,10 @@ def report_sizes(server: PostgresServer, backends: Sequence[str]) -> None:
             with database(server, backend) as url:
                 few, many = in_new_process(stored_bytes, url, name)
             times_its_text = many / (2 * TURNS[-1] * MESSAGE_BYTES)
+            later = (many - few) / (2 * (TURNS[1] - TURNS[0]) * MESSAGE_BYTES)  # with no table's first pages
             row += [f"{few / 1024:,.0f} → {many / 1024:,.0f} ({many / few:.1f}×)", f"{times_its_text:.2f}×"]
-    columns = [column for backend in backends for column in (f"{backend}, KiB", "against the text")]
+            row.append(f"{later:.2f}×")
+    columns = [column for each in backends for column in (f"{each}, KiB", "against the text", "the later turns alone")]
     print_table([f"{TURNS[0]} and {TURNS[1]} turns", *columns], rows)
 
 
