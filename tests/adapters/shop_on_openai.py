@@ -29,6 +29,7 @@ def model_of(url, wire="responses"):
 def agent_of(model, shop, *, bare=False):
     expert = Agent("expert", instructions="You know the rules.", model=model)
     lookup, refund = function_tool(shop.lookup), function_tool(shop.refund, needs_approval=True)
+    refund.tool_input_guardrails = [agents.tool_input_guardrail(lambda _: agents.ToolGuardrailFunctionOutput.allow())]
     billing = Agent("billing", model=model, tools=[expert.as_tool("ask_expert", "Ask."), refund], output_type=Outcome)
     return Agent(
         "triage", instructions="Be brief.", model=model, tools=[lookup, refund], handoffs=[billing], output_type=Outcome

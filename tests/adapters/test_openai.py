@@ -201,6 +201,16 @@ async def test_guardrails_judge_edited_arguments_and_what_they_hold_back_is_not_
     assert (seen, shown.result) == ([{"order": 1, "cents": 9}], "Hidden.")
 
 
+@pytest.mark.parametrize("kind", ["input", "output"])
+async def test_a_guardrail_that_failed_the_node_is_asked_again_on_recover(model, on, kind):
+    verdicts = [False, True]
+    guard = getattr(agents, f"{kind}_guardrail")(lambda *args: agents.GuardrailFunctionOutput(None, verdicts.pop()))
+    g = graph_of(Agent("a", model=model, output_type=Outcome, **{f"{kind}_guardrails": [guard]}))
+    with pytest.raises(agents.AgentsException, match="tripwire"):
+        await run(g, said("Look"), **on)
+    assert (await recover(g, **on)).state.output == Outcome(note="Done.")
+
+
 async def test_a_session_is_read_and_written_once(model, on):
     session, agent = agents.SQLiteSession("s"), Agent("a", model=model, tools=[function_tool(Shop().lookup)])
     _, result = await first_and_replayed(on, agent, session=session)

@@ -19,6 +19,7 @@ from ilmek import current_context
 from ilmek.agents.approvals import Answers, ask, decision_of
 from ilmek.agents.openai import internals
 from ilmek.agents.openai.forwarding import forwarding, original_of
+from ilmek.agents.openai.guardrails import with_recorded_verdicts
 from ilmek.agents.openai.models import Requests, parsed, show_results
 from ilmek.agents.openai.stopping import RunStopped, result_so_far
 from ilmek.agents.openai.tools import Tools
@@ -128,10 +129,15 @@ class AgentRun:
 
         twin.model, twin.get_all_tools = self._model(agent.model), get_all_tools
         twin.tools = [self._tools.recorded(tool) for tool in agent.tools]
+        self._record_verdicts(twin, agent.name)
         twin.handoffs = [
             self._handoff(each) if isinstance(each, Handoff) else self.copy_of(each) for each in agent.handoffs
         ]
         return self._copies[id(agent)][1]
+
+    def _record_verdicts(self, twin: Agent[Any] | RunConfig, *owner: str) -> None:
+        twin.input_guardrails = with_recorded_verdicts(self.recording, twin.input_guardrails, "input", *owner)
+        twin.output_guardrails = with_recorded_verdicts(self.recording, twin.output_guardrails, "output", *owner)
 
     def _original_of(self, agent: Agent[Any]) -> Agent[Any]:
         return self._copies.get(id(agent), (agent,))[0]
@@ -160,6 +166,7 @@ class AgentRun:
         provider = original_of(config.model_provider)
         config.model = self._model(config.model)
         config.model_provider = forwarding(provider, get_model=lambda name: self._model(provider.get_model(name)))
+        self._record_verdicts(config)
         options = options | {"run_config": config}
         if self.recording.ctx.is_streamed:
             options["hooks"] = self._hooks(options.get("hooks") or RunHooks())

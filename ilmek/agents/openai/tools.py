@@ -14,6 +14,7 @@ from agents.tool_context import ToolContext
 from ilmek import ArgumentError, Stopped
 from ilmek.agents.openai import internals
 from ilmek.agents.openai.forwarding import forwarding
+from ilmek.agents.openai.guardrails import with_recorded_verdicts
 from ilmek.agents.openai.outputs import pack, unpack
 from ilmek.agents.openai.stopping import RunStopped, raising_stops
 from ilmek.agents.recording import NOT_RUN, Recording
@@ -66,7 +67,10 @@ class Tools:
         if callable(tool.needs_approval):
             twin.needs_approval = needs_approval
         if tool.tool_input_guardrails:
-            twin.tool_input_guardrails = [self._seeing_edits(each) for each in tool.tool_input_guardrails]
+            guardrails = with_recorded_verdicts(recording, tool.tool_input_guardrails, "input", tool.name)
+            twin.tool_input_guardrails = [self._seeing_edits(each) for each in guardrails]
+        if guards := tool.tool_output_guardrails:
+            twin.tool_output_guardrails = with_recorded_verdicts(recording, guards, "output", tool.name)
         return twin
 
     def _seeing_edits(self, guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
