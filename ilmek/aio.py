@@ -67,6 +67,28 @@ class Wakeup:
             self._future.set_result(None)
 
 
+class Shield:
+    """As `asyncio.shield`, but a task that calls `end` wakes its waiter one turn of the event loop sooner."""
+
+    __slots__ = ("_task", "ended")
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = loop.create_future()
+        self._task: asyncio.Task[Any] = loop.create_task(work)
+        self._task.add_done_callback(self._wake)
+        return self._task
+
+    def end(self) -> None:
+        """The task awaits nothing more."""
+        self._task.remove_done_callback(self._wake)
+        self._wake(self._task)
+
+    def _wake(self, task: object) -> None:
+        del self._task  # its exception may lead back here
+        resolve_future(self.ended)
+
+
 async def outlast(*futures: asyncio.Future[Any]) -> None:
     """Wait until all are done, however often this task is cancelled meanwhile."""
     while unfinished := [future for future in futures if not future.done()]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ilmek.aio import outlast, resolve_future, still_wanted
+from ilmek.aio import Shield, outlast, still_wanted
 from ilmek.errors import ArgumentError
 from ilmek.graphs.compiled import Graph
 from ilmek.logs import log
@@ -112,12 +112,10 @@ class Call:
             self._start()
             return self._end(result_of(draft, self._run_id, now=draft.now() if draft.fork is None else None))
         # A write that is cut short may still commit. So on cancellation, ask the task to abort and wait for it.
-        loop = asyncio.get_running_loop()
-        ended: asyncio.Future[None] = loop.create_future()
-        task = loop.create_task(self._carry_out(draft, verdict, ended))
-        task.add_done_callback(lambda _: resolve_future(ended))
+        shield = Shield()
+        task = shield.start(self._carry_out(draft, verdict, shield))
         try:
-            await ended
+            await shield.ended
             result = task.result()
         except asyncio.CancelledError:
             self._cancelled = True
@@ -146,8 +144,7 @@ class Call:
         if self._execution is not None:
             self._execution.abort()
 
-    async def _carry_out(self, draft: Draft, verdict: Verdict, ended: "asyncio.Future[None]") -> Result[Any] | None:
-        """Resolving `ended` here wakes the caller one turn of the event loop sooner than the task's end would."""
+    async def _carry_out(self, draft: Draft, verdict: Verdict, shield: Shield) -> Result[Any] | None:
         runs = verdict is Verdict.RUN and not self._submit
         claimed = self._claimed_at or time.monotonic()
         if not await self._commit(draft, verdict):
@@ -159,7 +156,7 @@ class Call:
         self._start(draft.row.request_id if runs else None)
         if not runs:
             waits = verdict is Verdict.STORE and draft.journal.pauses(draft.now())
-            resolve_future(ended)
+            shield.end()
             return self._end(result_of(draft, self._run_id, "interrupted" if waits else None, now=draft.now()))
         request = self._request
         lease = Lease(draft, self._run_id, claimed, self._abort)
@@ -176,7 +173,7 @@ class Call:
         if result is not None and result.status == "queued" and not draft.head.tasks and type(request) is not Recover:
             # Its own work has ended. The thread is queued for other calls' inputs.
             result = replace(result, status="cancelled" if run.stop.is_asked else "done")
-        resolve_future(ended)
+        shield.end()
         return self._end(result)
 
     async def _commit(self, draft: Draft, verdict: Verdict) -> bool:
