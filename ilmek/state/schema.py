@@ -105,6 +105,8 @@ class Schema(Generic[S]):
         return self._read(self._input_fields(input), None)
 
     def _input_fields(self, input: object) -> Mapping[Any, object]:
+        if type(input) is dict:
+            return input
         if isinstance(input, self.model):
             held = members(input, tuple(type(input).model_fields))
             return {name: value for name, value in held.items() if name in input.model_fields_set}

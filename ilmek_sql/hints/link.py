@@ -36,7 +36,10 @@ class PollingLink(HintLink):
     def listen(self, watchers: WatchersByLoop) -> None:
         self._by_loop = watchers
         if self._polls.is_idle:
-            self._polls.within(FIRST_GAP)
+            self._polls.within(self._first_gap())
+
+    def _first_gap(self) -> float:
+        return FIRST_GAP
 
     async def settle(self) -> None:
         await self._polls.finish()

@@ -60,6 +60,9 @@ class PostgresLink(PollingLink):
             self._hang_up()
             await super().close()
 
+    def _first_gap(self) -> float:
+        return _GAP_HEARD if self.is_heard else FIRST_GAP
+
     async def _look(self, topics: Sequence[Topic]) -> float:
         """Even where hints are heard, one is lost when its sender dies first. Workers have a poll of their own."""
         self._looks += 1

@@ -26,6 +26,7 @@ _GATHERING = 0.015  # runs that come within this many seconds share their first 
 
 class Watched(Protocol):
     thread_id: str
+    is_releasing: bool
 
     def see(self, row: ThreadRow | None) -> None:
         """The thread's row, as just read."""
@@ -81,7 +82,8 @@ class Lookout:
             await local_of(self._store).hints.settle()
 
     def _hint(self, run: Watched) -> None:
-        if run in self._watches:
+        # A release sends a hint of its own, and one that is refused reads the thread anyway.
+        if run in self._watches and not run.is_releasing:
             run.nudge()
             self._read_within(0, run)
 
