@@ -18,7 +18,7 @@ from ilmek.storage.hints import HintRelay
 from ilmek.storage.mail.memory import MemoryInputs, MemoryMailboxes, MemoryParents
 from ilmek.storage.people.memory import MemoryPauseRecords, MemoryTags
 from ilmek.storage.queue.memory import MemoryQueue
-from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition
+from ilmek.storage.rows import CheckpointRow, EntryRow, Loaded, PauseRow, ThreadRow, Transition, new_row
 from ilmek.storage.status import status_of
 from ilmek.storage.streams.memory import MemoryEvents
 from ilmek.storage.upkeep.backlog import ListedBacklogs
@@ -44,7 +44,8 @@ class _Thread:
         return self.checkpoints[start:stop]
 
     def journal(self, scope: int, first: int = 0) -> list[EntryRow]:
-        entries = self.journals.get(scope, {})
+        if (entries := self.journals.get(scope)) is None:
+            return []
         seqs = sorted(entries)
         return [entries[seq] for seq in seqs[bisect_left(seqs, first) if first else 0 :]]
 
@@ -126,7 +127,7 @@ class InMemoryCheckpointer(Checkpointer):
             last = thread.checkpoints[stop - 1]
             chain = [last] if last.seq == known else thread.chain(stop - 1, stop)
             entries = thread.journal(last.scope, since[1] if last.scope == since[0] else 0)
-            return Loaded(self._now(), thread.row, chain, entries, seen)
+            return new_row(Loaded, (self._now(), thread.row, chain, entries, seen))
 
     async def read_checkpoints(self, uid: int, *, before: int | None, limit: int) -> Sequence[CheckpointRow]:
         with self._lock:
@@ -201,12 +202,14 @@ class InMemoryCheckpointer(Checkpointer):
                 self._pauses[pause.token] = pause
             if transition.request_id is not None:
                 thread.requests.add(transition.request_id)
-            _apply(attachments)
+            if attachments:
+                _apply(attachments)
             return True
 
     def _follows(self, transition: Transition, stored: ThreadRow) -> bool:
-        lapsed = stored.due_at is not None and stored.due_at <= self._now()
-        return stored.revision == transition.thread.revision - 1 and (lapsed or not transition.if_lapsed)
+        if transition.if_lapsed and (stored.due_at is None or stored.due_at > self._now()):
+            return False
+        return stored.revision == transition.thread.revision - 1
 
     async def write_append(
         self, uid: int, lease: str, entries: Sequence[EntryRow], checkpoint: CheckpointRow | None = None

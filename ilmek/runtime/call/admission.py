@@ -68,7 +68,7 @@ class Admission:
             if draft.status == "running" and await self._wait_for_holder(store, draft, request):
                 continue
             latest = draft.journal
-            if self._forks(draft, request):
+            if options.checkpoint_id is not None and self._forks(draft, request):
                 if draft.status == "running":
                     raise busy(options.thread_id)
                 draft = await open_fork(draft, store, str(options.checkpoint_id))
@@ -85,7 +85,7 @@ class Admission:
                 continue
             if forks and verdict is not Verdict.NOTHING:
                 warn_of_dropped_work(latest, options.thread_id, "a fork")
-            if not (isinstance(request, Recover) or self.input_waits or draft.journal.pauses(draft.now())):
+            if not (isinstance(request, Recover) or self.input_waits or _has_pauses(draft)):
                 self._with_request_id(draft)
             return draft, verdict
 
@@ -126,6 +126,10 @@ class Admission:
                 if row is not None and status_of(row, now) != "running":
                     break
         return True
+
+
+def _has_pauses(draft: Draft) -> bool:
+    return bool(draft.journal.tokens and draft.journal.pauses(draft.now()))
 
 
 def _was_withdrawn(draft: Draft, request_id: str | None) -> bool:

@@ -12,6 +12,8 @@ from ilmek.runtime.thread.head import Head
 class SuperstepLoop:
     """`commit` must move `head` on to the folded superstep."""
 
+    halt: Halt  # after `run`: the waits of the unfinished superstep, also when it failed
+
     def __init__(
         self, scope: GraphScope, head: Head, commit: Callable[[Folded], Awaitable[None]], run_subgraph: RunSubgraph
     ) -> None:
@@ -21,7 +23,6 @@ class SuperstepLoop:
         self._run_subgraph = run_subgraph
         self._remaining = scope.run.options.recursion_limit
         self._signals_taken = 0
-        self.halt = Halt()  # the waits of the unfinished superstep, also when it failed
         self.failed_node: str | None = None
 
     async def run(self) -> None:

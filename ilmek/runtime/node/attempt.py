@@ -209,7 +209,7 @@ class Attempt:
 
     def _conclude(self, error: BaseException | None, halt: Halt | None) -> object:
         self.context = self._error = None  # both lead back here, and a cycle would keep the whole run in memory
-        if error is None and not (self.has_context or self.is_replay):
+        if error is None and not (self.keys.uses or self.keys.violation or self.is_replay):
             return self._value
         setbacks = self.setbacks if self.has_context else None
         return conclude(self.task, self.keys, setbacks, error, halt, self.is_replay, self.cancelled_wait) or self._value
@@ -294,7 +294,7 @@ class Attempt:
             )
         return caller
 
-    def use(self, key: str, expected: frozenset[str], what: str, *, shareable: bool = False) -> KeyUse:
+    def use(self, key: str, expected: frozenset[str], what: str, shareable: bool = False) -> KeyUse:
         if type(key) is not str or key not in self.keys.counts:  # else it has passed before
             key = checked_name(key, f"the key of {what}", MAX_KEY)
         use = self.keys.use(key, expected, what, self.caller(what, key), shareable)

@@ -45,6 +45,8 @@ class JournalReader:
         """The journal of these rows, as a copy that the caller may change."""
         cached, rows, row = self._cached, loaded.entries, loaded.thread
         assert row is not None
+        if not rows:
+            return Journal()
         new = rows[len(cached.rows) :] if cached else rows
         journal = cached.content.extended(new) if cached else read_journal(new)
         if row.lease is not None or not journal.asked or len(new) < (_WORTH_REPLACING if cached else _WORTH_KEEPING):

@@ -17,12 +17,12 @@ from ilmek.storage.streams.cursors import standing_mark
 
 def result_of(draft: Draft, run_id: str, status: Status | None = None, *, now: int | None = None) -> Result[Any]:
     """Given `now`, pauses that are past their deadline are left out."""
-    pauses, thread_id = draft.journal.pauses(now), draft.row.thread_id
+    pauses, thread_id = draft.journal.pauses(now) if draft.journal.tokens else {}, draft.row.thread_id
     return Result(
         status=status or draft.status,
         state=draft.head.values.view(),
-        pending=later(lambda: [pending_of(wait, thread_id) for wait in pauses.values()]),
-        thread_id=draft.row.thread_id,
+        pending=later(lambda: [pending_of(wait, thread_id) for wait in pauses.values()]) if pauses else [],
+        thread_id=thread_id,
         run_id=run_id,
         checkpoint_id=head_id(draft),
         cursor=_cursors(draft)[0] if draft.head.graph.publish else 0,

@@ -45,7 +45,7 @@ class Operation(Stoppable, ABC):
 
     def __init__(self, attempt: Attempt, key: str) -> None:
         self.attempt = attempt
-        self.use = attempt.use(key, self.entry_kinds, self.what, shareable=self.is_undo)
+        self.use = attempt.use(key, self.entry_kinds, self.what, self.is_undo)
         self._blocks, self._turn, self._is_alone = (), None, False
         if (block := current_block.get()) and block.attempt is attempt and not self.is_undo:
             self._blocks = list(block.with_outer())
@@ -122,7 +122,8 @@ class Operation(Stoppable, ABC):
         self._enter()
         try:
             try:
-                recorded = self._recorded()
+                # Only an effect itself writes its entry, so one that had none when it was made still has none.
+                recorded = None if self.has_effect and use.entry is None else self._recorded()
                 if self._blocks and recorded is None:
                     await self._check_sagas()
                 while True:
