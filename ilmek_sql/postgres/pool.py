@@ -24,7 +24,7 @@ class Pool:
     ) -> None:
         self._connect = connect
         self._on_doubt = on_doubt
-        self._slots = asyncio.Semaphore(size)
+        self._slots, self._size, self._in_use = asyncio.Semaphore(size), size, 0
         self._idle: list[Connection] = []
         self._closing: set[asyncio.Task[None]] = set()
         self._is_closed = False
@@ -37,6 +37,7 @@ class Pool:
         Cancelling its wait for a synchronous standby would show them a commit that a failover can still lose.
         """
         await self._slots.acquire()
+        self._in_use += 1
         try:
             connection = self._take_idle() or await self._connect(timeout)
             try:
@@ -47,12 +48,18 @@ class Pool:
             self._give_back(connection)
             return result
         finally:
+            self._in_use -= 1
             self._slots.release()
 
     @property
     def is_busy(self) -> bool:
         """Whether a statement would have to wait for a connection."""
         return self._slots.locked()
+
+    @property
+    def could_run_two(self) -> bool:
+        """Whether no statement is under way, and there is room for two."""
+        return not self._in_use and self._size > 1
 
     def drop_idle(self) -> None:
         while self._idle:

@@ -15,7 +15,7 @@ Call = TypeVar("Call")
 Outcome = TypeVar("Outcome")
 
 _MOST_UNDER_WAY = 2  # so that the server works on one while this process makes the next
-_MOST_CALLS = 100
+_MOST_CALLS, _WORTH_HALVING = 100, 8
 
 
 class Sharing(Generic[Call, Outcome]):
@@ -61,8 +61,12 @@ class Sharing(Generic[Call, Outcome]):
             sender.add_done_callback(partial(self._after_sender, futures))
 
     def _take(self, futures: "list[asyncio.Future[Outcome | None]]") -> list[Call]:
-        taken = [each for each in self._waiting[:_MOST_CALLS] if not each[1].done()]
-        del self._waiting[:_MOST_CALLS]
+        count = min(len(self._waiting), _MOST_CALLS)
+        # Runs that all share one statement move in step: the server idles while they work, and they while it does.
+        if count >= _WORTH_HALVING and self._pool.could_run_two:
+            count -= count // 2
+        taken = [each for each in self._waiting[:count] if not each[1].done()]
+        del self._waiting[:count]
         futures += [future for _, future in taken]
         self._gatherer = None
         self._start_sender()

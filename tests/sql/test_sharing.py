@@ -1,11 +1,12 @@
 """On PostgreSQL, concurrent calls share statements, and each ends as it would have alone."""
 
 import asyncio
+import itertools
 import random
 
 import pytest
 
-from ilmek import InMemoryCheckpointer, StorageError, Worker, get_thread, run
+from ilmek import InMemoryCheckpointer, StorageError, Worker, get_thread, resume, run
 from ilmek.storage import Transition
 from ilmek.storage.commits import commit, next_revision
 from ilmek.storage.details import details_of, with_details
@@ -66,6 +67,14 @@ async def test_shared_writes_and_reads_agree_with_the_backend_in_memory(checkpoi
         assert await asyncio.gather(*(write(checkpointer) for write in writes)) == [await w(model) for w in writes]
         assert await contents(checkpointer, f"r{number}") == await contents(model, f"r{number}")
     assert commits(storage_url, "ilmek_journal") <= 2 * 20
+
+
+@pytest.mark.parametrize(("writers", "statements"), [(7, 1), (12, 2)])
+async def test_a_crowd_that_finds_the_server_idle_goes_in_two_halves(
+    checkpointer, storage_url, rows, writers, statements
+):
+    assert all(await asyncio.gather(*(checkpointer.write_append(uid, "held", [an_entry(1)]) for uid in UIDS[:writers])))
+    assert commits(storage_url, "ilmek_journal") == statements
 
 
 async def test_of_several_writes_to_one_thread_one_wins(checkpointer, rows):
@@ -129,7 +138,7 @@ async def test_each_transition_whose_shared_reply_was_lost_finds_that_it_committ
     lost = []
     async with Proxy(storage_url) as proxy, SQLCheckpointer(proxy.url) as checkpointer:
         await checkpointer.read_thread("connect")
-        proxy.on_reply(f"SELECT {len(UIDS)}\0".encode(), hang_up)
+        proxy.on_reply(f"SELECT {len(UIDS) // 2}\0".encode(), hang_up)
         transitions = [Transition(next_revision(row, lease=None)) for row in rows.values()]
         assert all(await asyncio.gather(*(commit(checkpointer, each, by_run=True) for each in transitions)))
     assert lost and query(storage_url, "SELECT DISTINCT revision FROM ilmek_threads") == [(2,)]
@@ -170,3 +179,36 @@ async def test_runs_claims_signals_and_cancellations_at_once_lose_nothing_and_ne
             assert (thread.status, thread.state.n, effects.count(f"ship {number}")) == ("done", number, 1)
     assert len(set(effects)) == len(effects) and any(shared)
     assert "deadlock" not in caplog.text
+
+
+@pytest.mark.parametrize("has_committed", [False, True])
+async def test_a_crowd_of_approvals_rides_out_a_fault_at_each_shared_write(checkpointer, monkeypatch, has_committed):
+    async def approval(state, ctx):
+        await ctx.step("order", effects.append, f"order {ctx.thread_id}")
+        answer = await ctx.interrupt("Charge?")
+        await ctx.step("charge", effects.append, f"charge {ctx.thread_id}")
+        return {"n": answer}
+
+    async def one(number):
+        on = {"thread_id": f"{point}-{number}", "checkpointer": checkpointer}
+        assert (await run(g, **on)).status == "interrupted"
+        assert (await resume(g, number, **on)).state.n == number
+        return [entry.key for entry in await checkpointer.journal(on["thread_id"])]
+
+    async def faulty(connection, sql, arguments, timeout):
+        if "jsonb_array_elements" not in sql or next(shared) != point:
+            return await fetch(connection, sql, arguments, timeout)
+        if has_committed:
+            await fetch(connection, sql, arguments, timeout)
+        raise ConnectionResetError
+
+    g, fetch = one_node(approval), Connection.fetch
+    monkeypatch.setattr(Connection, "fetch", faulty)
+    await checkpointer.read_thread("connect")
+    for point in itertools.count():
+        effects, shared = [], itertools.count()
+        assert await asyncio.gather(*map(one, range(10))) == [["order#0", "interrupt#0", "charge#0"]] * 10
+        assert len(set(effects)) == len(effects) == 20 and not await checkpointer.pending()
+        if next(shared) <= point:
+            break
+    assert point >= 4

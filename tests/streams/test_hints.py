@@ -11,7 +11,8 @@ from ilmek import recover, run
 from ilmek.storage.checkpointer import local_of
 from ilmek.storage.hints import due_topic, thread_topic
 from ilmek_sql import SQLCheckpointer
-from ilmek_sql.hints import chores, notifier
+from ilmek_sql.extensions.batches import SQLRowBatches
+from ilmek_sql.hints import chores, notifier, postgres
 from tests.sql.helpers import counter, sessions
 from tests.streams.support import publishing
 from tests.support.databases import query
@@ -171,6 +172,26 @@ async def test_the_listener_is_one_connection_that_comes_back(postgres_server, p
             await run(counter, {}, thread_id="t", checkpointer=other)
         await asyncio.gather(*waits)
     await until(lambda: not sessions(postgres_url), 60)
+
+
+async def test_where_hints_are_heard_a_run_that_is_watched_reads_its_row_once(postgres_url, monkeypatch):
+    async def node(state):
+        await until(lambda: reads)
+        await asyncio.sleep(0.1)
+
+    async def counted(self, thread_ids):
+        reads.append(thread_ids)
+        return await read_rows(self, thread_ids)
+
+    reads, read_rows = [], SQLRowBatches.read_rows
+    monkeypatch.setattr(SQLRowBatches, "read_rows", counted)
+    monkeypatch.setattr(postgres, "_GAP_HEARD", 600)
+    monkeypatch.setattr("ilmek.storage.hints._RARE_POLL", 600)
+    async with SQLCheckpointer(postgres_url) as store:
+        async with local_of(store).hints.waiting(due_topic("other")):
+            await listening(store)
+        await run(one_node(node), thread_id="t", checkpointer=store)
+    assert reads == [["t"]]
 
 
 async def test_nothing_listens_behind_a_pooler(pooled_url):
