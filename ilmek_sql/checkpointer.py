@@ -92,8 +92,10 @@ class SQLCheckpointer(Checkpointer):
             raise ArgumentError(f"migrate must be True or False, not {type(migrate).__name__}")
         self._database = Database(url_or_async_engine, schema)
         self._encryption = Encryption(() if keys is None else checked_keys(keys))
-        client = self._client = Client(self._database, self.lease, self._encryption, migrate=migrate)
-        self._extensions = DetailedRows(), *(kind(client) for kind in _EXTENSIONS)
+        self._use_client(Client(self._database, self.lease, self._encryption, migrate=migrate))
+
+    def _use_client(self, client: Client) -> None:
+        self._client, self._extensions = client, (DetailedRows(), *(kind(client) for kind in _EXTENSIONS))
 
     def __repr__(self) -> str:
         return f"<SQLCheckpointer on {self._database}>"

@@ -50,7 +50,7 @@ async def submit(
     await _check(store, connection)
     staging = options["checkpointer"] = copy.copy(store)
     Checkpointer.__init__(staging, lease=store.lease)  # with a cache of its own, since all may be rolled back
-    staging._client = borrowing(store._client, connection)
+    staging._use_client(borrowing(store._client, connection))
     try:
         result = await call.submit(priority=priority, delay=delay)
     except SessionFailure as failure:

@@ -5,6 +5,7 @@ import enum
 import gc
 import sys
 import threading
+import time
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ _ROW_MEMORY, _WAIT_MEMORY = 500, 500  # bytes for an entry and for a pause, with
 _MAX_BYTES = 32 * 2**20  # of memory
 _BYTES_PER_JSON_BYTE = 64  # assumed of what is not measured yet; tiny models come near it, and text takes 2
 _NEVER_MEASURED = _MAX_BYTES // _MAX_THREADS // _BYTES_PER_JSON_BYTE
+_CLOCK_KEPT = 250_000  # microseconds
 _SHARED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, enum.Enum)
 
 T = TypeVar("T")
@@ -183,9 +185,29 @@ class Holder(Protocol):
         """Look for answers now: another call has just stored one."""
 
 
+class Clock:
+    """The database's time, from this process's latest readings of it. All times are in microseconds."""
+
+    def __init__(self) -> None:
+        self._offset: int | None = None
+        self._read_at = 0
+
+    def note(self, now: int, asked_at: int) -> None:
+        """A reading that agrees with the earlier ones changes nothing, so a slow reply does not turn time back."""
+        self._read_at = time.monotonic_ns() // 1000
+        if self._offset is None or not asked_at + self._offset <= now <= self._read_at + self._offset:
+            self._offset = now - self._read_at
+
+    def now(self) -> int | None:
+        """`None` unless it was read lately."""
+        ours = time.monotonic_ns() // 1000
+        return None if self._offset is None or ours - self._read_at > _CLOCK_KEPT else ours + self._offset
+
+
 class Local:
     def __init__(self, port: Port) -> None:
         self.states = StateCache()
+        self.clock = Clock()
         self.hints = Hints(port)
         self.traffic: dict[asyncio.AbstractEventLoop, Traffic] = {}
         self.holders: dict[str | None, Holder] = {}  # by lease token

@@ -202,3 +202,20 @@ async def test_a_new_sqlite_file_is_migrated_unless_the_session_has_locked_it(sq
         await session.commit()
     async with checkpointer:
         assert await status(checkpointer) == "queued"
+
+
+async def test_optional_storage_is_read_through_the_session_too(session, checkpointer, monkeypatch):
+    async def either(state, ctx):
+        await ctx.first({"answer": ctx.interrupt("Go?"), "signal": ctx.receive("go")})
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("the call used a connection of the checkpointer's own")
+
+    g = one_node(either)
+    await run(g, **on(checkpointer))
+    await ilmek_sql.submit(session, run(G, **on(checkpointer, "first")))
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpointer._client.drivers, "current", refuse)
+        await ilmek_sql.submit(session, resume(g, True, **on(checkpointer)))
+    await session.commit()
+    assert await status(checkpointer) == "queued"

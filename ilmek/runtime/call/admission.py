@@ -34,6 +34,7 @@ class Admission:
         self._request = request
         self._options = options
         self._wait_until = time.monotonic() + options.wait
+        self._has_new_id = not options.thread_was_named and options.request_id is None
         self.request_id = None if isinstance(request, Recover) else options.request_id
 
     async def decide(self) -> tuple[Draft, Verdict]:
@@ -56,8 +57,15 @@ class Admission:
         options, store = self._options, self._options.checkpointer
         if store is None:
             return self._request.create(self._graph, options, time.time_ns() // 1000), Verdict.RUN
+        clock = local_of(store).clock
+        # A thread whose id has just been drawn does not exist, so a read would only tell the time.
+        if self._has_new_id and (now := clock.now()) is not None:
+            self._has_new_id = False  # should its write be refused
+            return self._request.create(self._graph, options, now), Verdict.RUN
         while True:
+            asked_at = time.monotonic_ns() // 1000
             loaded, draft = await open_thread(self._graph, store, options.thread_id, self.request_id)
+            clock.note(loaded.now, asked_at)
             if draft is None:
                 return self._with_request_id(self._request.create(self._graph, options, loaded.now)), Verdict.RUN
             if options.only_if is not None and not options.only_if(info_of(draft.row, loaded.now)):
