@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from ilmek import InMemoryCheckpointer, recover, resume, run
+from ilmek.runtime.node.replay import pace
 from tests.replay.generated.simulation import simulation
 
 
@@ -157,3 +158,16 @@ def test_a_step_that_is_slow_to_clean_up_is_tried_again_with_the_failure_that_ca
 
     with simulation() as runner:
         runner.run(tell())
+
+
+@pytest.mark.long
+def test_a_timeout_after_ten_thousand_others_that_were_beaten(build, monkeypatch):
+    async def body(ctx):
+        await asyncio.gather(*(asyncio.wait_for(ctx.step(f"call {each}", work, 1), 600) for each in range(10_000)))
+        return await overall_and_each(ctx)
+
+    searches, timers = [], pace._timers
+    monkeypatch.setattr(pace, "_timers", lambda loop: searches.append(1) or timers(loop))
+    with simulation() as runner:
+        assert runner.run(both_passes(build, body))[0] == ["escalate"] * 2
+    assert len(searches) < 100

@@ -82,6 +82,11 @@ def test_so_it_does_when_a_cancelled_subgraph_is_slow_to_end():
     assert sweep([33378], with_faults=False)["compared"] > 0
 
 
+@pytest.mark.parametrize("seed", [1715, 2140, 2335])
+def test_a_give_up_that_outlasts_a_forgotten_failure_keeps_its_new_place(seed):
+    assert sweep([seed], with_faults=False, program=program_with_deadlines)["compared"] > 0
+
+
 def test_it_fails_without_knowing_which_timers_run(monkeypatch):
     monkeypatch.setattr(pace, "_timers", lambda loop: ())
     assert finds(r"saw .* in place of", program_with_deadlines)

@@ -133,6 +133,6 @@ def test_a_timeout_that_was_narrowly_beaten_behind_a_slow_commit(seed, with_faul
     assert sweep([seed], with_faults=with_faults)["compared"] > 0
 
 
-@pytest.mark.parametrize("seed", [89, 228, 605, 672, 943])
+@pytest.mark.parametrize("seed", [89, 228, 605, 672, 943, 2465])
 def test_an_outer_timeout_that_fires_just_after_an_outcome_or_a_give_up(seed):
     assert sweep([seed], with_faults=False, program=program_with_deadlines)["compared"] > 0

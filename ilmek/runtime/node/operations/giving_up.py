@@ -126,7 +126,12 @@ class Abandonable(Ordered):
                     attempt.pace.note_fired(use.key)
                 use.setback = self._give_up_setback(cancellation, entry.rank[0])
                 use.setback.details = entry.details
-                if entry.details.get("cancelled") == use.setback.rank:  # that pass ended before the function did
+                # A failure before it was forgotten, so it has come at another place among the outcomes.
+                has_moved = not (use.setback.is_deliberate or attempt.keys.keeps_its_place(use.key))
+                if has_moved:
+                    use.setback.details = {**entry.details, "took": attempt.took}
+                    use.setback.details.pop("cancelled", None)
+                if has_moved or entry.details.get("cancelled") == use.setback.rank:  # or its function ran on
                     use.setback.rank = attempt.run.draft.next_seq()
                     attempt.setbacks.add(use, use.setback)
                 self.finish(use.setback.rank)

@@ -11,6 +11,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
+from operator import itemgetter
 from typing import Any
 
 from ilmek.runtime.node.replay.keys import Keys
@@ -20,6 +21,9 @@ from ilmek.storage.journal.entries import Times
 # Seconds by which a timer may seem due before or after the moment at which one was seen to fire, and count as that one.
 # To take the wrong timer for it only costs a wait.
 _BEFORE, _AFTER = 1.0, 0.25
+_MOST_KEYS = 5_000  # in one entry, which so stays within the size limit; older outcomes come at once
+_SAME_MOMENT = 0.005  # seconds within which the loop's timers are not searched again
+_TICK = 0.002  # seconds by which a loop's timers may be off
 _MARGIN = 0.02  # seconds kept between an outcome and a timer, so that a replay's jitter does not swap them
 
 
@@ -42,6 +46,7 @@ class Pace:
         self._earlier = _latest(times for entry in keys.entries.values() for times in entry.details.get("times", ()))
         self._offset = began  # the loop's time less that pass's
         self._is_keeping = False
+        self._clear_until = 0.0
         self._alarm: asyncio.TimerHandle | None = None
 
     def note_begun(self, key: str) -> None:
@@ -69,6 +74,7 @@ class Pace:
         self._seen_uses = max(len(uses) - 1, 0)  # the last may be in flight
         new["run"] = new["run"] or self._draft.next_seq()
         self._new = _no_times(new["run"], new["part"] + 1)
+        new["began"], new["handed"] = _last_of(new["began"]), _last_of(new["handed"])
         self._stored[key] = [*self._stored.get(key, ()), new]  # it supersedes an entry with the same key
         return self._stored[key]
 
@@ -76,32 +82,38 @@ class Pace:
         """Whether this outcome, which is next in line, must be held back. If so, the line is stirred in time."""
         if (handed := self._earlier["handed"].get(key)) is None:
             return False
-        now, until = self._loop.time() - self._offset, self._held_until(handed)
-        self._is_keeping = until is not None
-        if until is None:
+        now, until, fired = self._loop.time() - self._offset, None, self._earlier["fired"]
+        following = bisect_left(fired, (handed,))
+        if handed > self._clear_until:
+            until = self._held_until(handed, following)
+            self._is_keeping = until is not None
+        if not self._is_keeping:
             self._offset += now - handed
-        if until is None or until - now < 0.001:
+        if until is None or until - now < _TICK / 2:
+            if handed > self._clear_until:
+                self._clear_until = min([handed + _SAME_MOMENT, *(at for at, _ in fired[following : following + 1])])
             return False
         if self._alarm is not None:
             self._alarm.cancel()
         self._alarm = self._loop.call_later(until - now, self._stir, context=Context())
         return True
 
-    def _held_until(self, handed: float) -> float | None:
-        """For an outcome that came at this time. `None` if no timer that matters is running."""
+    def _held_until(self, handed: float, following: int) -> float | None:
+        """For an outcome that came at this time, before this firing. `None` if no timer that matters is running."""
         fired, until = self._earlier["fired"], None
-        following = bisect_left(fired, (handed,))
-        if following < len(fired) and fired[following][1] < handed:
-            return min(handed, fired[following][0] - _MARGIN)
+        after_last = fired[following - 1][0] + _TICK if following else 0.0
+        on_time = max(after_last, min(handed, fired[following][0] - _MARGIN)) if following < len(fired) else None
+        if on_time is not None and fired[following][1] < handed:
+            return on_time
         for timer in _timers(self._loop):
             due = timer.when() - self._offset
             nearest = bisect_left(fired, (due - _AFTER,))
             if nearest == len(fired) or fired[nearest][0] > due + _BEFORE or not self._is_nodes(timer):
                 continue
-            if due < handed - _MARGIN or (following and due < fired[following - 1][0] + 0.001):  # it fired first
+            if due < max(after_last, handed - _MARGIN):  # it fired first
                 until = max(until or 0.0, due + _MARGIN)
-            elif following < len(fired):
-                return min(handed, fired[following][0] - _MARGIN)
+            elif on_time is not None:
+                return on_time
         return until
 
     def _is_nodes(self, timer: asyncio.TimerHandle) -> bool:
@@ -112,6 +124,10 @@ class Pace:
         """Never the same twice, so that times also give the order."""
         self._last = round(max(self._loop.time() - self._start, self._last + 1e-6), 6)
         return self._last
+
+
+def _last_of(times: dict[str, float]) -> dict[str, float]:
+    return times if len(times) <= _MOST_KEYS else dict(sorted(times.items(), key=itemgetter(1))[-_MOST_KEYS:])
 
 
 def _no_times(run: int, part: int) -> Times:

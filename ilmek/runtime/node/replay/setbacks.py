@@ -106,6 +106,8 @@ class Setbacks:
         elif previous is not None and "result" in previous.details:
             details["result"], value = previous.details["result"], previous.value
         draft.record(path, use.key, setback.kind, value, details)
+        if setback.kind in kinds.GIVEN_UP_KINDS and not self._keys.keeps_its_place(use.key):  # it has a new one
+            draft.record(path, use.key, kinds.EXEMPT, details={**draft.journal.exempt[path, use.key], "in_order": True})
         if previous is not None and previous.kind == kinds.RETRYING:
             self._forget_backoffs(previous)
         elif previous is not None and previous.kind == kinds.CALL:
