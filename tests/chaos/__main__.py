@@ -19,7 +19,9 @@ from tests.chaos.extras import CREATE_BOOKINGS
 from tests.chaos.faults import KINDS, Faults
 from tests.chaos.fleet import Fleet
 from tests.chaos.letters import audit_letters
+from tests.chaos.limits import LIMITED, audit_limits
 from tests.chaos.process import Settings
+from tests.chaos.repairs import audit_repairs
 from tests.chaos.trips import audit_trips
 from tests.chaos.workload import ORDER
 from tests.streams.support import all_stored, is_whole
@@ -74,6 +76,9 @@ async def chaos(options, database, directory):
         found = audit(fleet.notes, ended, database.execute("SELECT thread, value FROM bookings"))
         await audit_trips(found, fleet.notes, checkpointer)
         await audit_letters(found, fleet.notes, checkpointer)
+        await audit_repairs(found, fleet.notes, checkpointer)
+        limited = await checkpointer.threads(graph=LIMITED.name, limit=100_000)
+        audit_limits(found, fleet.notes, {each.thread_id: each.status for each in limited})
         if options.evidence:
             await keep_evidence(options.evidence, found, fleet.notes, checkpointer)
         found.violations["pauses left in the inbox"] = [pause.thread_id for pause in await checkpointer.pending()]

@@ -12,6 +12,8 @@ from ilmek import StorageError
 from tests.chaos import process
 from tests.chaos.ledger import Ledger
 from tests.chaos.letters import are_read
+from tests.chaos.limits import have_run
+from tests.chaos.repairs import are_repaired
 from tests.chaos.trips import have_ended
 from tests.chaos.workload import ORDER
 
@@ -109,7 +111,8 @@ class Fleet:
             elif not self.children and not any(member.unconfirmed for member in self.members):
                 with contextlib.suppress(StorageError):
                     done = await checkpointer.threads(graph=ORDER.name, status="done", limit=len(threads))
-                    if len(done) == len(threads) and await have_ended(checkpointer) and await are_read(checkpointer):
+                    others = (have_ended, are_read, are_repaired, have_run)
+                    if len(done) == len(threads) and all([await are_over(checkpointer) for are_over in others]):
                         return
 
     def replace(self, member):

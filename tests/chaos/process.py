@@ -21,6 +21,8 @@ from ilmek_sql import SQLCheckpointer
 from ilmek_sql.queries import statements
 from tests.chaos.ledger import Ledger
 from tests.chaos.letters import LETTERS, STAMP, has_letters, write_letters
+from tests.chaos.limits import LIMITED, has_burst, note_claims, send_burst
+from tests.chaos.repairs import REPAIRED, needs_repair, operate, start_failing
 from tests.chaos.trips import TRIP, call_off, has_trip
 from tests.chaos.workload import ORDER, PUBLISHED
 
@@ -80,7 +82,8 @@ class Process:
     async def _serve(self):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._work(PUBLISHED))
-            tasks.create_task(self._work([TRIP, LETTERS, STAMP]))
+            tasks.create_task(self._work([TRIP, LETTERS, STAMP, REPAIRED, LIMITED]))
+            tasks.create_task(operate(self._checkpointer, self._ledger))
             for _ in range(AT_ONCE):
                 tasks.create_task(self._start_threads())
             while True:
@@ -134,6 +137,10 @@ class Process:
     async def _start_threads(self):
         while True:
             thread = await self._starting.get()
+            if needs_repair(thread):  # first, so that it is sent again with the order if this process dies
+                await start_failing(thread, self._checkpointer)
+            elif has_burst(thread):
+                await send_burst(thread, self._checkpointer)
             named = {"by": "clerk", "labels": LABELS} if thread[-1] in "01234" else {}
             call = run(
                 graph_of(thread), {"log": [f"input={thread}"]}, request_id="order", **named, **self._options(thread)
@@ -204,4 +211,5 @@ def main(settings, orders):
     logging.getLogger("ilmek").addHandler(Takeovers(ledger))
     kind = SQLCheckpointer if settings.fencing else Unfenced
     checkpointer = kind(settings.url, lease=settings.lease, keys=settings.keys)
+    note_claims(checkpointer, ledger)
     asyncio.run(Process(checkpointer, ledger).obey(orders))

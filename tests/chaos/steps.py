@@ -18,7 +18,8 @@ def effect(ctx, name, *, declines=0.0, longest=0.06):
 
     async def call() -> str:
         value = secrets.token_hex(6)
-        ctx.deps.note("effect", ctx.thread_id, name=name, key=idempotency_key(), asked_at=asked_at, at=time.monotonic())
+        times = {"asked_at": asked_at, "at": time.monotonic()}
+        ctx.deps.note("effect", ctx.thread_id, name=name, value=value, key=idempotency_key(), **times)
         ctx.emit_token(value)
         await asyncio.sleep(random.uniform(0, longest))
         if random.random() < declines:

@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.chaos.audit import audit
+from tests.chaos import repairs
+from tests.chaos.audit import Audit, audit
 from tests.chaos.extras import EXTRAS, FORWARD
+from tests.chaos.limits import PERIOD, audit_limits
 from tests.chaos.workload import PAUSES, STEPS
 
 
@@ -101,3 +103,64 @@ def test_a_quorum_is_the_first_two_answers(last, expected):
 def test_attempts_are_counted_across_crashes(passes, is_right):
     calls = [effect("flaky", asked_at=int(each)) for each in passes]
     assert violations(*calls, log=["retry=gave up"]) == ([] if is_right else ["retries miscounted"])
+
+
+def repair(name, value, at, ending="repaired"):
+    began = {"kind": "repairing", "name": name, "value": value, "at": at}
+    return [began, *([{"kind": ending, "value": value, "at": at + 0.5}] if ending else [])]
+
+
+def quoted(value, at):
+    return [effect("quote", at) | {"value": value}, recorded("quote", value, at + 0.5)]
+
+
+FAILED = [effect("deposit"), recorded("deposit"), *quoted("stale", 3), *quoted("good", 6), effect("settle", 7)]
+FORGOTTEN, SET = repair("quote", "-", 4), repair("settle", "set", 8)
+
+
+@pytest.mark.parametrize(
+    ("notes", "expected"),
+    [
+        ([*FORGOTTEN, *SET], []),
+        ([*repair("quote", "-", 2, None), *SET, *repair("settle", "unheard", 9, None)], []),
+        (SET, ["a step that nobody forgot ran again"]),
+        ([*repair("quote", "-", 4, "refused"), *SET], ["a step that nobody forgot ran again"]),
+        ([*FORGOTTEN, *SET, *repair("quote", "again", 7)], ["a forgotten result stands"]),
+        ([*FORGOTTEN, *SET, effect("settle", 9)], ["a step ran after it was set"]),
+        ([*FORGOTTEN, *SET, *repair("settle", "later", 9)], ["a value that was set is lost"]),
+        ([*FORGOTTEN, *repair("settle", "set", 8, "refused")], ["a value that was set is lost"]),
+        ([*FORGOTTEN, *SET, effect("deposit", 5)], ["deposit was repeated"]),
+        ([*FORGOTTEN, *SET, effect("settle", 7, key="other")], ["settle has another key"]),
+    ],
+)
+def test_a_repair_must_hold_and_change_nothing_else(notes, expected):
+    thread = SimpleNamespace(status="done", state=SimpleNamespace(log=["quote=good", "settle=set"]))
+    assert repairs.faults_of("t", thread, [*FAILED, *notes], "giver of set") == expected
+    assert "a repair has another's name" in repairs.faults_of("t", thread, [*FAILED, *notes], None)
+    thread.status = "error"
+    assert repairs.faults_of("t", thread, [*FAILED, *notes], "giver of set") == ["error"]
+
+
+def held(began, ended, tenant="a"):
+    return {"kind": "held", "thread": "t", "tenant": tenant, "began": began, "ended": ended}
+
+
+def claimed(*times, took=0.01):
+    return [{"kind": "claimed", "thread": "t", "began": at * PERIOD, "ended": (at + took) * PERIOD} for at in times]
+
+
+@pytest.mark.parametrize(
+    ("notes", "status", "expected"),
+    [
+        ([held(0, 9), held(1, 2), held(3, 4), held(3, 4, "b")], "done", []),
+        ([held(0, 9), held(1, 4), held(3, 5)], "done", ["runs past a concurrency limit"]),
+        (claimed(0, 0.1, 0.2, 1, 1.1), "done", []),
+        (claimed(0, 0.1, 0.2) + claimed(0.3, took=5), "done", []),
+        (claimed(0, 0.6, 0.7, 1.2, 1.3), "done", ["starts past a rate limit"]),
+        ([*claimed(0), *[{"kind": "started", "thread": "t"}] * 2], "done", ["starts with no claim"]),
+        ([], "queued", ["threads stuck behind a limit"]),
+    ],
+)
+def test_workers_must_keep_to_their_limits(notes, status, expected):
+    audit_limits(found := Audit({}, {}), notes, {"t": status})
+    assert [name for name, cases in found.violations.items() if cases] == expected

@@ -43,6 +43,8 @@ def test_no_kind_of_fault_breaks_a_promise(database, faults):
     assert figures["takeovers"] > 0
     assert figures["trips stopped"] > 0
     assert figures["letters read"] > 0
+    assert figures["steps set by hand"] > 0
+    assert figures["runs under limits"] > 0
 
 
 @pytest.mark.parametrize(("database", "faults"), [("sqlite", {}), ("postgres", {"silences": 2, "restarts": 1})])
