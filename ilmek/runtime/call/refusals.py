@@ -73,8 +73,8 @@ async def wait_for_fate(draft: Draft, store: Checkpointer, tokens: Collection[st
             fates = [fate_of(rows, token) or Fate(None) for token in tokens]
         if any(fate.was_heard for fate in fates):
             return
-        if (reason := fates[0].reason) and all(fate.reason in ("withdrawn", "expired") for fate in fates):
-            raise lost_race(draft.row.thread_id, reason)
+        if all(fate.is_cut_off or fate.reason in ("withdrawn", "expired") for fate in fates):
+            raise lost_race(draft.row.thread_id, "expired" if fates[0].reason == "expired" else "withdrawn")
         if row is None or row.lease != draft.row.lease:
             return
 

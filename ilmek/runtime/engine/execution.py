@@ -19,6 +19,7 @@ from ilmek.runtime.thread.waits import open_waits
 from ilmek.runtime.thread.waking import Waking
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Details
+from ilmek.storage.journal.fates import has_lost
 from ilmek.storage.journal.paths import Address
 from ilmek.storage.journal.reports import dump_report
 from ilmek.storage.port import MissingKeyError
@@ -180,8 +181,7 @@ class Execution:
     def _note_fates(self) -> None:
         """Set `answers_lost` if all of this call's answers lost a race, while their superstep's journal is at hand."""
         if self._answered and self._draft.head.checkpoint.scope == self._answered_in:
-            entries = [self._draft.journal.get(*address) for address in self._answered.values()]
-            self.answers_lost = all(entry is not None and entry.kind == kinds.WITHDRAWN for entry in entries)
+            self.answers_lost = all(has_lost(self._draft.journal, address) for address in self._answered.values())
 
     def _stage_halt(self, halt: Halt) -> bool:
         """Stage the new waits and the halted tasks, and say whether that made a checkpoint."""

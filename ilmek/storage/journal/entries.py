@@ -48,6 +48,7 @@ class Details(TypedDict, total=False):
     times: list[Times]  # of the pass on which the clock did that, or woke the node
     cancelled: int  # the `seq` at which a sync step was cancelled, which it then outlasted
     result: str  # the kind of entry that an abandoned step's late result would have had
+    unentered: bool  # a subgraph call that was given up before its node's pass had gone into it
     dropped: bool  # given up by a failing saga, and not by the node's own code
     undos: list[str]  # the keys of a failed saga's undos, oldest first
     first: str  # the key of the first operation in a failed saga

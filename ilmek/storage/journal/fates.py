@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ilmek.errors import ResumeReason
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
+from ilmek.storage.journal.fold import Journal
+from ilmek.storage.journal.paths import Address, call_path, with_callers
 from ilmek.storage.journal.waits import Wait
 from ilmek.storage.rows import EntryRow
 
@@ -17,6 +19,7 @@ _TOKEN = re.compile("(?:[0-9a-f]{24}(?P<uid>[0-7][0-9a-f]{15})|[0-9a-f]{32})(?P<
 class Fate(NamedTuple):
     reason: ResumeReason | None  # `None` while nothing has closed it
     was_heard: bool = False  # a live run gave the answer to its node
+    is_cut_off: bool = False  # its subgraph has been given up
 
 
 def new_tokens(count: int, uid: int, scope: int) -> list[str]:
@@ -57,4 +60,18 @@ def fate_of(rows: Iterable[EntryRow], name: object) -> Fate | None:
                 fate = fate._replace(was_heard=True)
             elif fate.reason is None and kind in (kinds.ANSWER, kinds.TIMEOUT):
                 fate = Fate("answered" if kind == kinds.ANSWER else "expired")
+        elif kind == kinds.ABANDONED and place and fate and place[0] == row.scope and _is_in(place[1], row):
+            fate = fate._replace(is_cut_off=True)
     return fate
+
+
+def has_lost(journal: Journal, address: Address) -> bool:
+    """Whether an answer that was stored before this run has lost a race, by itself or with its subgraph."""
+    task, entry = address[0], journal.get(*address)
+    outer = (each for caller in with_callers(task)[:-1] for each in journal.tasks.get(caller, {}).values())
+    is_cut_off = any(each.details.get("unentered") and _is_in(task, each) for each in outer)
+    return is_cut_off or (entry is not None and entry.kind == kinds.WITHDRAWN)
+
+
+def _is_in(task: str, call: Entry | EntryRow) -> bool:
+    return task.startswith(call_path(call.task, call.key) + "/")

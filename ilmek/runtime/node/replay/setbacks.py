@@ -96,6 +96,8 @@ class Setbacks:
         details["rank"] = setback.rank
         if use.digests:
             details["call"] = use.digests
+        if use.subgraph and use.halt is None and use.entry is not None and use.entry.kind == kinds.CALL:
+            details["unentered"] = True
         previous = self._keys.entries.get(use.key)
         if setback.kind == kinds.FAILURE:
             value = dump_failure(setback.error)
