@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from terminal_chat import converse, read_arguments
 
 from ilmek import START, Context, Update, graph
-from ilmek.agents.openai import Messages, run_agent
+from ilmek.agents.openai import Messages, new_messages, run_agent
 
 
 @function_tool(needs_approval=True)
@@ -35,7 +35,7 @@ class Chat(BaseModel):
 
 async def reply(state: Chat, ctx: Context[Model | str]) -> Update[Chat]:
     result = await run_agent(ctx, agent, state.messages, run_config=RunConfig(model=ctx.deps, tracing_disabled=True))
-    return Update(Chat, messages=result.to_input_list()[len(state.messages) :])
+    return Update(Chat, messages=new_messages(result))
 
 
 chat = graph("openai_chat", Chat).node("reply", reply).edge(START, "reply").compile()

@@ -5,7 +5,7 @@ from agents import Agent, OpenAIChatCompletionsModel, OpenAIResponsesModel, Runn
 from openai import AsyncOpenAI
 from pydantic import BaseModel
 
-from ilmek.agents.openai import Messages, run_agent
+from ilmek.agents.openai import Messages, new_messages, run_agent
 from tests.adapters.shop import Outcome, client_options
 from tests.support.graphs import one_node
 
@@ -39,7 +39,7 @@ def agent_of(model, shop, *, bare=False):
 def graph_of(agent, **options):
     async def reply(state, ctx):
         result = await run_agent(ctx, agent, state.messages, **options)
-        new, usage = result.to_input_list()[len(state.messages) :], result.context_wrapper.usage
+        new, usage = new_messages(result), result.context_wrapper.usage
         return {"messages": new, "output": result.final_output, "tokens": usage.total_tokens}
 
     return one_node(reply, Chat)

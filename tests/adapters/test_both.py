@@ -71,11 +71,14 @@ async def test_after_each_reload_the_next_request_is_what_it_would_have_been(
 
 
 @pytest.mark.parametrize("answer", [False, {"approve": False, "reason": "Too late."}], ids=["false", "reason"])
-async def test_a_refusal_reaches_the_model_as_its_sdk_sends_it(sdk, agent, provider, shop, on, answer):
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("sdk", "wire"), WIRES, indirect=["sdk"])
+async def test_a_refusal_reaches_the_model_as_its_sdk_sends_it(sdk, wire, streamed, provider, shop, on, answer):
+    agent = sdk.agent_of(sdk.model_of(provider.url, wire), shop)
     provider.script = following(REFUND)
-    await sdk.bare_turn(agent, [], "Refund it", [answer])
+    await sdk.bare_turn(agent, [], "Refund it", [answer], streamed)
     expected, g = provider.take(), sdk.graph_of(agent)
-    [pause] = (await run(g, sdk.said("Refund it"), **on)).pending
+    [pause] = (await finish(run(g, sdk.said("Refund it"), **on), streamed)).pending
     assert pause.payload == {"tool": "refund", "args": {"order": 1, "cents": 500}, "call_id": "call_1_0_0"}
     [result] = await events_of(resume(g, answer, **on), "tool_result")
     assert [json.loads(each)["input"] for each in provider.take()] == [json.loads(each)["input"] for each in expected]
@@ -83,16 +86,21 @@ async def test_a_refusal_reaches_the_model_as_its_sdk_sends_it(sdk, agent, provi
     assert (b"Too late." in expected[-1], shop.effects) == (bool(answer), [])
 
 
-async def test_edited_arguments_are_the_ones_that_run_and_the_model_hears_their_result(sdk, agent, provider, shop, on):
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("sdk", "wire"), WIRES, indirect=["sdk"])
+async def test_edited_arguments_are_the_ones_that_run_and_the_model_hears_their_result(
+    sdk, wire, streamed, provider, shop, on
+):
+    agent = sdk.agent_of(sdk.model_of(provider.url, wire), shop)
     provider.script, g = following(REFUND), sdk.graph_of(agent)
-    await sdk.bare_turn(agent, [], "Refund it", [True])
+    await sdk.bare_turn(agent, [], "Refund it", [True], streamed)
     expected = (
         provider.take()[-1]
         .replace(b'refunded\\":500', b'refunded\\":120')
         .replace(b"refunded': 500", b"refunded': 120")
     )
-    await run(g, sdk.said("Refund it"), **on)
-    await resume(g, {"approve": True, "args": {"order": 1, "cents": 120}}, **on)
+    await finish(run(g, sdk.said("Refund it"), **on), streamed)
+    await finish(resume(g, {"approve": True, "args": {"order": 1, "cents": 120}}, **on), streamed)
     assert provider.take()[-1] == expected
     assert shop.effects == ["refund 1 500", "refund 1 120"]
 

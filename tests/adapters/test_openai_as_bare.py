@@ -333,6 +333,7 @@ async def outcome_of(running):
     return {
         "output": result.final_output,
         "history": result.to_input_list(),
+        "input": result.input,
         "agent": result.last_agent.name,
         "items": [(type(item), item.agent.name) for item in result.new_items],
         "tokens": (usage := result.context_wrapper.usage).total_tokens,

@@ -1,5 +1,6 @@
 """OpenAI Agents, made durable as they are. Needs the extra `openai-agents`."""
 
+import copy
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +15,7 @@ except ModuleNotFoundError as error:
 
 from ilmek.agents.openai.runner import AgentRun
 
-__all__ = ["Messages", "run_agent"]
+__all__ = ["Messages", "new_messages", "run_agent"]
 
 # Providers add to these items and leave parts out, and the SDK sends them on unchecked. So they are stored as they are.
 if TYPE_CHECKING:
@@ -23,7 +24,14 @@ else:
     _Item = dict[str, Any]
 
 Messages = Annotated[list[_Item], Append]
-"""A channel for an agent's history. Give it as the prompt, and write the new end of `result.to_input_list()` to it."""
+"""A channel for an agent's history. Give it as the prompt, and write `new_messages(result)` to it."""
+
+
+def new_messages(result: RunResult) -> list[TResponseInputItem]:
+    """What the run added to the history. It is not always the end of `to_input_list()`: a handoff may rewrite that."""
+    added = copy.copy(result)
+    added.input = []
+    return added.to_input_list()
 
 
 async def run_agent(
