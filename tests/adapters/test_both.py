@@ -1,7 +1,6 @@
 """What holds for both adapters, with each SDK's real client."""
 
 import asyncio
-import json
 import logging
 import subprocess
 import sys
@@ -80,9 +79,12 @@ async def test_a_refusal_reaches_the_model_as_its_sdk_sends_it(sdk, wire, stream
     expected, g = provider.take(), sdk.graph_of(agent)
     [pause] = (await finish(run(g, sdk.said("Refund it"), **on), streamed)).pending
     assert pause.payload == {"tool": "refund", "args": {"order": 1, "cents": 500}, "call_id": "call_1_0_0"}
-    [result] = await events_of(resume(g, answer, **on), "tool_result")
-    assert [json.loads(each)["input"] for each in provider.take()] == [json.loads(each)["input"] for each in expected]
-    assert result.result == provider.asked[0].results["call_1_0_0"]
+    if streamed:
+        [result] = await events_of(resume(g, answer, **on), "tool_result")
+        assert result.result == provider.asked[0].results["call_1_0_0"]
+    else:
+        await resume(g, answer, **on)
+    assert provider.take() == expected
     assert (b"Too late." in expected[-1], shop.effects) == (bool(answer), [])
 
 
