@@ -50,11 +50,12 @@ class Superstep:
         if head.tasks == [ENTRY]:
             return self._fold((ENTRY,), ())
         tasks, deferred = split_deferred(head.graph, head.tasks)
-        nodes = head.graph._nodes
-        runnable = [
-            (TaskScope(self._run, self._scope, nodes[task.node], name, self._prefix + name, index), task)
-            for index, (task, name) in enumerate(zip(tasks, task_names(tasks), strict=True))
-        ]
+        nodes, runnable = head.graph._nodes, []
+        for index, name in enumerate(task_names(tasks)):
+            task = tasks[index]
+            runnable.append(
+                (TaskScope(self._run, self._scope, nodes[task.node], name, self._prefix + name, index), task)
+            )
         halted: list[Planned] = []
         asleep: list[Planned] = []
         if self._draft.journal.tasks or self._run.dry or self._run.stop.is_asked:
@@ -141,16 +142,15 @@ class Superstep:
             self.halt.absorb(scope.left_waiting or Halt())
             scope.emit("node_error", error=summary_of(error))
         finally:
-            if not isinstance(outcome, Halt) and self._draft.journal.outcome(scope.path):
+            if self._draft.journal.tasks and not isinstance(outcome, Halt) and self._draft.journal.outcome(scope.path):
                 self._draft.record(scope.path, kinds.OUTCOME, kinds.FORGOTTEN)
-        if type(outcome) is not Finished:
-            self._run.stop.begun.add(scope.path)
-        if isinstance(outcome, Halt):
-            self._halts[scope.index] = outcome
-            return outcome
-        if outcome is not None:
+        if isinstance(outcome, Finished):
             self._finished[scope.index] = outcome
-        return None
+            return None
+        self._run.stop.begun.add(scope.path)
+        if outcome is not None:
+            self._halts[scope.index] = outcome
+        return outcome
 
     def _keep_results(self, ran: list[Planned]) -> None:
         """Store the results of finished tasks, so that they do not run again while their siblings wait."""

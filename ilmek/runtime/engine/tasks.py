@@ -18,6 +18,7 @@ from ilmek.runtime.thread.head import Head
 from ilmek.state import Writes
 from ilmek.storage.journal.dropping import warn_of_spent_signals
 from ilmek.storage.journal.paths import owner_key
+from ilmek.storage.rows import new_row
 
 
 class Finished(NamedTuple):
@@ -32,7 +33,8 @@ def stopped(scope: TaskScope, head: Head) -> Finished:
 
 async def run_task(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSubgraph) -> Finished | Halt:
     run, node = scope.run, scope.node
-    scope.emit("node_start")
+    if run.emitter is not None:
+        scope.emit("node_start")
     halted = None if node.retry is None else run.draft.journal.outcome(scope.path)
     number = 1 if halted is None else halted.details.get("attempts", 0) + 1
     while True:
@@ -117,7 +119,8 @@ async def _attempt(scope: TaskScope, task: Task, head: Head, run_subgraph: RunSu
             goto = resolve(graph, returned.goto, f'the goto of node "{node.name}"')
         returned = returned.update
     # A send's input is an ordinary value that may have been changed, so returning it is not returning the state.
-    return Finished(graph._schema.read_update(returned, node.name, given if task.input is None else None), goto)
+    writes = graph._schema.read_update(returned, node.name, given if task.input is None else None)
+    return new_row(Finished, (writes, goto, False))
 
 
 async def _execute_dry(attempt: Attempt, found: DryRun) -> object:
