@@ -197,12 +197,12 @@ def test_a_replay_check_finds_the_one_renamed_step_among_a_thousand_waiting_thre
     async def fill(first):
         for number in range(first, 1_000, 10):
             note = "rare" if number == 617 else ""
-            await run(old, {"note": note}, thread_id=f"t{number}", checkpointer=database.checkpointer)
+            await run(old[number % 2], {"note": note}, thread_id=f"t{number}", checkpointer=database.checkpointer)
 
     async def fill_all():
         await asyncio.gather(*map(fill, range(10)))
 
-    old = payments.review()
+    old = payments.review(), payments.parent_of(payments.review())
     database.wait(fill_all())
     payments.calls.clear()
     result = cli("check", "--app", f"{MODULE}:renamed_step", "--replay", code=1)
