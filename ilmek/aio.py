@@ -70,22 +70,22 @@ class Wakeup:
 class Shield:
     """As `asyncio.shield`, but a task that calls `end` wakes its waiter one turn of the event loop sooner."""
 
-    __slots__ = ("_task", "ended")
+    __slots__ = ("ended",)
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = loop.create_future()
-        self._task: asyncio.Task[Any] = loop.create_task(work)
-        self._task.add_done_callback(self._wake)
-        return self._task
+        task = loop.create_task(work)  # under an eager task factory, it may have ended when this returns
+        task.add_done_callback(self._wake)
+        return task
 
     def end(self) -> None:
-        """The task awaits nothing more."""
-        self._task.remove_done_callback(self._wake)
-        self._wake(self._task)
+        """Called by the task, which awaits nothing more."""
+        if (task := asyncio.current_task(self.ended.get_loop())) is not None:
+            task.remove_done_callback(self._wake)
+        resolve_future(self.ended)
 
     def _wake(self, task: object) -> None:
-        del self._task  # its exception may lead back here
         resolve_future(self.ended)
 
 

@@ -1,0 +1,55 @@
+"""Under `asyncio.eager_task_factory`, a task runs, and may end, before `create_task` returns."""
+
+import asyncio
+import sys
+
+import pytest
+
+from ilmek import resume, run
+from ilmek.aio import Shield
+from tests.operating.support import ask, count, on, reaches, serving
+from tests.support.graphs import one_node
+
+
+@pytest.fixture
+async def eager():
+    if sys.version_info < (3, 12):
+        pytest.skip("eager tasks need Python 3.12")
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+
+
+async def test_a_shielded_task_may_end_as_it_is_made():
+    """Every supported Python can run this one."""
+
+    def at_once(loop, coroutine):
+        future = loop.create_future()
+        try:
+            coroutine.send(None)
+        except StopIteration as end:
+            future.set_result(end.value)
+        return future
+
+    async def work():
+        shield.end()
+        return 7
+
+    loop, shield = asyncio.get_running_loop(), Shield()
+    loop.set_task_factory(at_once)
+    try:
+        task = shield.start(work())
+    finally:
+        loop.set_task_factory(None)
+    await shield.ended
+    assert task.result() == 7
+
+
+async def test_calls_and_a_worker_finish_their_threads(eager, checkpointer):
+    async def unwaiting(state):
+        return {"n": 1}
+
+    assert (await run(one_node(unwaiting))).state.n == 1
+    await run(asking := one_node(ask), **on(checkpointer, "asks"))
+    assert (await resume(asking, "yes", **on(checkpointer, "asks"))).state.log == ["yes"]
+    await run(g := one_node(count), **on(checkpointer)).submit()
+    async with serving(g, checkpointer):
+        await reaches(checkpointer, "done")
