@@ -211,6 +211,31 @@ async def test_a_guardrail_that_failed_the_node_is_asked_again_on_recover(model,
     assert (await recover(g, **on)).state.output == Outcome(note="Done.")
 
 
+@pytest.mark.parametrize("kind", ["input", "output", "tool_input", "tool_output"])
+async def test_a_tripwire_names_the_guardrail_that_was_given(model, on, kind):
+    tool = function_tool(Shop().lookup)
+    agent, is_for_tools = Agent("a", model=model, tools=[tool]), kind.startswith("tool")
+    verdict = ToolGuardrailFunctionOutput.raise_exception() if is_for_tools else agents.GuardrailFunctionOutput(1, True)
+    guard = getattr(agents, f"{kind}_guardrail")(lambda *args: verdict)
+    setattr(tool if is_for_tools else agent, f"{kind}_guardrails", [guard])
+    with pytest.raises(agents.AgentsException) as caught:
+        await run(graph_of(agent), said("Look"), **on)
+    assert getattr(caught.value, "guardrail_result", caught.value).guardrail == guard
+
+
+async def test_a_guardrail_with_a_run_of_its_own_has_its_verdict_recorded(model, on):
+    verdicts = [True, False]
+
+    class Screen(agents.InputGuardrail):
+        async def run(self, agent, input, context):
+            return agents.InputGuardrailResult(self, agents.GuardrailFunctionOutput(None, verdicts.pop()))
+
+    guard = Screen(None, name="screen")
+    _, result = await first_and_replayed(on, Agent("a", model=model, input_guardrails=[guard]))
+    [judged] = result.input_guardrail_results
+    assert judged.guardrail is guard and not judged.output.tripwire_triggered and not verdicts
+
+
 async def test_a_session_is_read_and_written_once(model, on):
     session, agent = agents.SQLiteSession("s"), Agent("a", model=model, tools=[function_tool(Shop().lookup)])
     _, result = await first_and_replayed(on, agent, session=session)

@@ -4,13 +4,12 @@ One that looks at the world may judge otherwise once the tool has run. The guard
 `output_info` may be any object, and it may run agents that have steps of their own.
 """
 
-import copy
-import inspect
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from agents import GuardrailFunctionOutput
+from agents import InputGuardrail, OutputGuardrail
 
+from ilmek.agents.openai.forwarding import forwarding, original_of
 from ilmek.agents.recording import Recording
 
 Guardrail = TypeVar("Guardrail")
@@ -26,24 +25,20 @@ def with_recorded_verdicts(recording: Recording, guardrails: list[Guardrail] | N
 
 
 def _recorded(recording: Recording, guardrail: Any, parts: tuple[str, ...]) -> Any:
-    if getattr(guardrail.guardrail_function, "recording", None) is recording:  # a sub-agent has its caller's config
-        return guardrail
+    guardrail = original_of(guardrail)  # a sub-agent has its caller's config
 
-    async def judge(*args: Any) -> Any:
-        output = guardrail.guardrail_function(*args)
-        output = await output if inspect.isawaitable(output) else output
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        result = await guardrail.run(*args, **kwargs)
         if recording.is_in_step:
-            return output
-        if isinstance(output, GuardrailFunctionOutput):
-            has_passed = await _verdict(recording, parts, None if output.tripwire_triggered else True)
-            return replace(output, tripwire_triggered=not has_passed)
-        behavior = None if output.behavior["type"] == "raise_exception" else output.behavior
+            return result
+        if isinstance(guardrail, InputGuardrail | OutputGuardrail):
+            has_passed = await _verdict(recording, parts, None if result.output.tripwire_triggered else True)
+            return replace(result, output=replace(result.output, tripwire_triggered=not has_passed))
+        behavior = None if result.behavior["type"] == "raise_exception" else result.behavior
         behavior = await _verdict(recording, (*parts, args[0].context.tool_call_id), behavior)
-        return replace(output, behavior=behavior or {"type": "raise_exception"})
+        return replace(result, behavior=behavior or {"type": "raise_exception"})
 
-    twin = copy.copy(guardrail)
-    twin.name, twin.guardrail_function, vars(judge)["recording"] = guardrail.get_name(), judge, recording
-    return twin
+    return forwarding(guardrail, run=run)
 
 
 async def _verdict(recording: Recording, parts: tuple[str, ...], fresh: object) -> Any:
