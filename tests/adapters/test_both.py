@@ -169,6 +169,18 @@ async def test_a_reader_gets_text_and_tools_once_across_a_pause(sdk, agent, prov
     assert sorted(calls) == sorted(results) == sorted(set(calls)) and len(calls) >= 4
 
 
+async def test_an_agent_in_a_subgraph_pauses_its_parent_and_repeats_nothing(sdk, agent, provider, shop, on):
+    provider.script, inner = following(LOOKUPS, REFUND), sdk.graph_of(agent)
+
+    async def node(state, ctx):
+        return {"log": [(await ctx.call("chat", inner, sdk.said("Refund it"))).output.note]}
+
+    g = one_node(node)
+    [pause] = (await run(g, **on)).pending
+    assert (pause.payload["tool"], (await resume(g, True, **on)).state.log) == ("refund", ["Done."])
+    assert (sorted(shop.effects), len(provider.take())) == (["lookup 1", "lookup 2", "refund 1 500"], 3)
+
+
 async def test_a_tool_has_an_idempotency_key_and_the_nodes_context(sdk, provider, on):
     seen = {}
     shop = Shop(lambda effect, key: seen.update({key: current_context().deps}))

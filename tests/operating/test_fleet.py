@@ -154,6 +154,14 @@ async def test_a_far_timer_swallows_neither_an_answer_nor_a_nearer_timer(app, ch
     assert await jobs(app) == [timer]
 
 
+async def test_a_submit_passes_on_its_priority_and_is_not_run_before_its_delay(app, checkpointer):
+    fleet = Fleet(app, g := one_node(count), checkpointer)
+    await fleet.submit(run(g, **on(checkpointer)), priority=2, delay=FAR)
+    await drain(app)
+    info, [job] = await checkpointer.describe("t"), await jobs(app)
+    assert (info.status, info.priority, job.scheduled_at) == ("queued", 2, info.due_at)
+
+
 async def test_a_running_job_does_not_swallow_a_wake_up(app, checkpointer):
     gate = Gate()
     g = one_node(gate.node)

@@ -254,6 +254,15 @@ def test_an_sdks_typed_dict_keeps_its_keys_inside_a_model_such_as_a_state_that_i
         assert repr(codec_for(chat, "it").encode(value, "it")[1].messages) == repr(messages)
 
 
+def test_a_typed_dict_of_litellm_keeps_its_extra_keys():
+    class Turn(TypedDict):
+        role: str
+
+    Turn.__module__ = "litellm.types.llms.openai"  # an SDK's class is known by its module alone
+    turns = [{"thinking_blocks": [{"signature": "c2ln"}], "role": "assistant"}]
+    assert repr(codec_for(list[Turn], "it").encode(turns, "it")[1]) == repr(turns)
+
+
 def test_bytes_beside_an_sdks_typed_dict_are_stored_as_the_first_release_stored_them():
     class Blob(TypedDict):
         data: bytes

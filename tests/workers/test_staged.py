@@ -84,6 +84,14 @@ async def test_a_commit_queues_the_thread_and_wakes_a_worker(session, checkpoint
     assert await state_of(G, checkpointer) == Log(n=1, log=["100% $1 :a ?"])
 
 
+async def test_it_keeps_its_priority_and_its_delay(session, checkpointer):
+    await ilmek_sql.submit(session, run(G, **on(checkpointer)), priority=2, delay=FAR)
+    await session.commit()
+    info = await checkpointer.describe("t")
+    assert (info.priority, (info.due_at - info.updated_at).total_seconds()) == (2, pytest.approx(FAR, abs=1))
+    assert await checkpointer.due("g") == []
+
+
 async def test_a_rollback_leaves_nothing_and_frees_the_request_id(session, checkpointer, storage_url):
     await order(session, checkpointer, request_id="1")
     await session.rollback()
