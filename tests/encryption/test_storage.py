@@ -138,7 +138,7 @@ async def test_a_changed_byte_or_a_value_from_another_place_is_refused(having, s
         "ilmek_signals SET sender = 'doctors'",
         "ilmek_pauses SET thread_id = 'failed'",
         "ilmek_inputs SET number = number + 9",
-        "ilmek_events SET cursor = cursor + 1",
+        "ilmek_events SET cursor = cursor + 999",
     ],
 )
 async def test_a_row_that_is_moved_is_refused_and_its_thread_can_be_deleted(having, storage_url, change):

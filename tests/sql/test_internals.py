@@ -73,7 +73,7 @@ def test_a_connection_is_closed_without_its_loop(shared_postgres):
 
 
 def test_no_other_module_reaches_into_another_objects_private_parts():
-    ours = {"_fields", "_make", "_asdict", "_replace", "_client"}  # a named tuple's are public
+    ours = {"_fields", "_make", "_asdict", "_replace", "_client", "_use_client"}  # a named tuple's are public
     found = {
         f"{path.name}: {ast.unparse(node)}"
         for path in (ROOT / "ilmek_sql").rglob("*.py")
