@@ -171,3 +171,34 @@ def test_a_timeout_after_ten_thousand_others_that_were_beaten(build, monkeypatch
     with simulation() as runner:
         assert runner.run(both_passes(build, body))[0] == ["escalate"] * 2
     assert len(searches) < 100
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_step_that_was_cancelled_for_a_fallback_that_failed_gets_its_time_afresh(build, waits):
+    calls = []
+
+    async def primary() -> None:
+        calls.append("primary")
+        await asyncio.sleep(9 if len(calls) == 1 else 0.5)
+
+    async def backup() -> None:
+        calls.append("backup")
+        raise ConnectionError
+
+    async def node(state, ctx):
+        task = asyncio.create_task(ctx.step("primary", primary))
+        if not (await asyncio.wait([task], timeout=1))[0]:
+            task.cancel()
+            if waits:
+                await asyncio.wait([task])
+            await ctx.step("backup", backup)
+
+    async def tell():
+        on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer()}
+        with pytest.raises(ConnectionError):
+            await run(g := build(node), **on)
+        assert (await recover(g, **on)).status == "done"
+        assert calls == ["primary", "backup", "primary"]
+
+    with simulation() as runner:
+        runner.run(tell())

@@ -299,7 +299,8 @@ class Attempt:
             key = checked_name(key, f"the key of {what}", MAX_KEY)
         use = self.keys.use(key, expected, what, self.caller(what, key), shareable)
         if self.in_flight or self.turns.is_moving or not self.turns.is_empty:
-            self.keep_place(use.key, is_new=use.entry is None)
+            # After a forgotten failure, a recorded operation may be made at another moment than before.
+            self.keep_place(use.key, is_new=use.entry is None or self.keys.is_exempt(use.key))
         return use
 
     def keep_place(self, key: str, *, is_new: bool = True) -> None:

@@ -17,11 +17,13 @@ from ilmek.storage.port import TransientStorageError
 from ilmek.storage.status import FINISHED
 from tests.faults.tap import Tap
 from tests.replay.generated.passes import Declined, Pass, is_expected
-from tests.replay.generated.programs import program
+from tests.replay.generated.programs import TIMEOUTS, program
 from tests.support.graphs import Log
 
 FAULTS = [("crash", "before"), ("crash", "after"), ("stop", "after"), ("fail", "after"), ("drop", "after")]
 _OUTCOMES = ("step", "failure", "abandoned", "stopped")
+_OPERATIONS = ("step", "call", "pause", "sleep", "signal", "race")
+_SETBACKS = ("failure", "abandoned", "withdrawn", "timeout", "stopped")
 _threads = itertools.count()
 
 
@@ -54,13 +56,19 @@ class Witness:
         """A node that ends may forget failures and give-ups, and takes its own path from the first of those."""
         if self.has_concluded:
             self.has_concluded = False
-            for index, (name, outcome) in enumerate(self.bound):
-                is_setback = outcome.startswith("!") and name.startswith(
-                    ("step", "call", "pause", "sleep", "signal", "race")
-                )
-                if is_setback and journal.get(name) not in ("failure", "abandoned", "withdrawn", "timeout", "stopped"):
-                    del self.bound[index:]
-                    break
+            last = next((each.seen for each in reversed(self.passes) if each.seen), [])
+            forgotten = {
+                (name, outcome)
+                for name, outcome in (*self.bound, *last)
+                if outcome.startswith("!") and name.startswith(_OPERATIONS) and journal.get(name) not in _SETBACKS
+            }
+            # A timeout that does not wait for what it cancels is seen first, and is forgotten with it.
+            forgotten |= {
+                (part.name, "!TimeoutError")
+                for part in self.life.program.walk()
+                if part.kind in TIMEOUTS and any((each.name, "!cancelled") in forgotten for each in part.walk())
+            }
+            self.bound = list(itertools.takewhile(lambda seen: seen not in forgotten, self.bound))
 
 
 class Life:

@@ -140,14 +140,15 @@ class Pass:
         async with asyncio.timeout(seconds):
             return await self.do(part.parts[0], sagas)
 
-    async def _cancel(self, part, sagas, *, seconds):
+    async def _cancel(self, part, sagas, *, seconds, waits=True):
         [task] = self._start(part, sagas)
         try:
             await asyncio.wait([task], timeout=seconds)
         finally:
             task.cancel()
-        await asyncio.wait([task])
-        if task.cancelled():
+        if waits:
+            await asyncio.wait([task])
+        if not task.done() or task.cancelled():
             raise TimeoutError
         return task.result()
 

@@ -143,6 +143,16 @@ def program_with_deadlines(seed):
     return _graph_around(generator, generator.deadlines(generator.random.choice([2, 2, 3])), seed)
 
 
+def program_that_does_not_wait(seed):
+    """It goes on as soon as it has cancelled a task."""
+
+    def hasty(part):
+        options = {**part.options, "waits": False} if part.kind == "cancel" else part.options
+        return part._replace(options=options, parts=tuple(map(hasty, part.parts)))
+
+    return hasty(program_with_deadlines(seed))
+
+
 def _graph_around(generator, body, seed):
     ending = Part("pause", "end", {"eager": False, "timeout": None})
     nodes = [Part("sequence", "node", {}, (body, generator.part(1), ending))]

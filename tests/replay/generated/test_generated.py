@@ -11,7 +11,7 @@ from ilmek.runtime.node.operations.giving_up import Abandonable
 from ilmek.runtime.node.replay import branches, pace, turns
 from ilmek.runtime.node.replay.wakeups import Wakeups
 from tests.replay.generated.lives import FAULTS, lives
-from tests.replay.generated.programs import KINDS, program, program_with_deadlines
+from tests.replay.generated.programs import KINDS, program, program_that_does_not_wait, program_with_deadlines
 from tests.replay.generated.simulation import simulated_database, simulation
 
 pytestmark = pytest.mark.timeout(900)  # a hang is found in simulated time; this only bounds a slow machine
@@ -82,9 +82,17 @@ def test_so_it_does_when_a_cancelled_subgraph_is_slow_to_end():
     assert sweep([33378], with_faults=False)["compared"] > 0
 
 
-@pytest.mark.parametrize("seed", [1715, 2140, 2335])
+@pytest.mark.parametrize("seed", [1715, 2140, 2335, 760993])
 def test_a_give_up_that_outlasts_a_forgotten_failure_keeps_its_new_place(seed):
     assert sweep([seed], with_faults=False, program=program_with_deadlines)["compared"] > 0
+
+
+def test_a_wakeup_that_was_forgotten_is_noted_again_for_a_recorded_call():
+    assert sweep([750758], with_faults=False)["compared"] > 0
+
+
+def test_so_it_does_when_the_node_does_not_wait_for_what_it_cancels():
+    assert sweep([*range(30), 761342], with_faults=False, program=program_that_does_not_wait)["compared"] > 500
 
 
 def test_it_fails_without_knowing_which_timers_run(monkeypatch):

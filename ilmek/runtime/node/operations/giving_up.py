@@ -127,7 +127,7 @@ class Abandonable(Ordered):
                 use.setback = self._give_up_setback(cancellation, entry.rank[0])
                 use.setback.details = entry.details
                 # A failure before it was forgotten, so it has come at another place among the outcomes.
-                has_moved = not (use.setback.is_deliberate or attempt.keys.keeps_its_place(use.key))
+                has_moved = not attempt.keys.keeps_its_place(use.key)
                 if has_moved:
                     use.setback.details = {**entry.details, "took": attempt.took}
                     use.setback.details.pop("cancelled", None)

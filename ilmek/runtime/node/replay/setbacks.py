@@ -17,7 +17,7 @@ from ilmek.runtime.thread.waits import close_waits_under
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.dropping import warn_of_dropped_work
 from ilmek.storage.journal.entries import Details, Entry
-from ilmek.storage.journal.paths import backoff_key, call_path, put_off_key
+from ilmek.storage.journal.paths import backoff_key, call_path, put_off_key, wakeup_key
 
 
 class Setbacks:
@@ -138,7 +138,7 @@ class Setbacks:
             self._exempt_later(forgotten, escaped, unasked, parted)
             for use in forgotten:
                 self._forget(use)
-            self._forget_wakeups(parted)
+            self._forget_wakeups(forgotten, parted)
 
     def _forgotten(self, escaped: dict[int, BaseException], has_returned: bool, has_unasked: bool) -> list[KeyUse]:
         uses, entries = self._keys.uses, self._keys.entries
@@ -155,14 +155,14 @@ class Setbacks:
             if isinstance(setback.error, TerminalError):
                 continue
             is_recorded = use.index not in self._unrecorded
+            was_replayed = is_recorded if _has_result(use) else use.entry is not None and use.entry.kind == setback.kind
             if setback.is_deliberate:
-                is_followed = is_recorded or has_returned
+                is_followed = is_recorded or was_replayed or has_returned
             else:
                 is_followed = (
                     last if setback.kind == kinds.FAILURE else last_outside_handlers
                 ) >= setback.followed_from
             # Entries that this attempt did not reach may be the ones that followed a replayed setback.
-            was_replayed = is_recorded if _has_result(use) else use.entry is not None and use.entry.kind == setback.kind
             may_be_followed = has_unasked and was_replayed
             is_kept = id(setback.error) not in escaped and (is_followed or may_be_followed)
             (kept if is_kept else forgotten).append((use, setback))
@@ -208,9 +208,22 @@ class Setbacks:
         # A subgraph keeps its place, and a pause its token, for the pass that asks for it again.
         draft.record(path, use.key, kinds.EXEMPT)
 
-    def _forget_wakeups(self, after: int) -> None:
-        for entry in list(self._keys.entries.values()):
-            if entry.kind == kinds.WOKE and entry.rank[0] > after:
+    def _forget_wakeups(self, forgotten: list[KeyUse], parted: int) -> None:
+        """Those after `parted`, and those that led straight to a forgotten give-up.
+
+        Such a one would hold back the result of the step that is tried again, until the node gave it up once more.
+        """
+        entries, uses = list(self._keys.entries.values()), self._keys.uses
+        if not (wakeups := [entry for entry in entries if entry.kind == kinds.WOKE]):
+            return
+        given_up = (use.index for use in forgotten if use.setback and use.setback.kind != kinds.FAILURE)
+        during = {wakeup_key(use.key) for use in uses[min(given_up, default=len(uses)) + 1 :]}
+        ranks = [entry.rank[0] for entry in entries if entry.kind != kinds.WOKE]
+        for call in (call_path(entry.task, entry.key) for entry in entries if entry.kind == kinds.CALL):
+            ranks += (checkpoint.seq for checkpoint in self._draft.journal.tasks.get(call, {}).values())
+        last_kept = max((rank for rank in ranks if rank < parted), default=0)
+        for entry in wakeups:
+            if entry.rank[0] > (last_kept if entry.key in during else parted):
                 self._draft.record(entry.task, entry.key, kinds.FORGOTTEN)
 
     def _forget_backoffs(self, retrying: Entry) -> None:
