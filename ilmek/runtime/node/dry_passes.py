@@ -11,16 +11,36 @@ from ilmek.runtime.node.replay.deploys import Deploys
 _SECONDS = 5.0  # a dry pass may be stuck on a lock that the real pass holds
 
 
-async def dry_pass(attempt: Attempt, reached: Callable[[Deploys], bool], *, outcomes_pass: bool = False) -> Deploys:
-    """The attempt's last such pass is reused if `reached` is true of it.
+async def dry_pass(attempt: Attempt, reached: Callable[[Deploys], bool]) -> Deploys:
+    """The attempt's last such pass is reused if `reached` is true of it. Hold the node's turns meanwhile."""
+    if attempt.dry_pass is not None and reached(found := await asyncio.shield(attempt.dry_pass)):
+        return found
+    if attempt.is_over:
+        raise asyncio.CancelledError
+    attempt.dry_pass = attempt.loop.create_task(_run(attempt))
+    return await asyncio.shield(attempt.dry_pass)
 
-    A pass may have to wait for timeouts, and the real one's run meanwhile. So let its outcomes pass where order allows.
+
+async def judge_by_dry_pass(
+    attempt: Attempt, reached: Callable[[Deploys], bool], judge: Callable[[Deploys], None]
+) -> None:
+    """No effect begins until `judge` has been called, even if this is cancelled: a fallback may be next.
+
+    A pass may have to wait for timeouts, and the real one's run meanwhile. So its outcomes pass where order allows.
     """
-    with attempt.turns.held(outcomes_pass=outcomes_pass):
-        if attempt.dry_pass is not None and reached(found := await asyncio.shield(attempt.dry_pass)):
-            return found
-        attempt.dry_pass = attempt.loop.create_task(_run(attempt))
-        return await asyncio.shield(attempt.dry_pass)
+
+    async def finish(hold: contextlib.ExitStack) -> None:
+        with hold:
+            judge(await dry_pass(attempt, reached))
+
+    with contextlib.ExitStack() as hold:
+        hold.enter_context(attempt.turns.held(outcomes_pass=True))
+        try:
+            judge(await dry_pass(attempt, reached))
+        except asyncio.CancelledError:
+            if attempt.is_live:
+                attempt.stragglers += (attempt.loop.create_task(finish(hold.pop_all())),)
+            raise
 
 
 async def _run(real: Attempt) -> Deploys:

@@ -14,12 +14,12 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import current_block
-from ilmek.runtime.node.dry_passes import dry_pass
+from ilmek.runtime.node.dry_passes import judge_by_dry_pass
 from ilmek.runtime.node.failures.records import load_failure
 from ilmek.runtime.node.operations.giving_up import wait_on
 from ilmek.runtime.node.operations.stopping import Stoppable
 from ilmek.runtime.node.replay.code import Asker, find_asker
-from ilmek.runtime.node.replay.deploys import Suspect
+from ilmek.runtime.node.replay.deploys import Deploys, Suspect
 from ilmek.runtime.node.replay.keys import Setback
 from ilmek.runtime.scope.scopes import Halt
 from ilmek.runtime.scope.tracing import NO_SPAN
@@ -97,12 +97,21 @@ class Operation(Stoppable, ABC):
         return entry
 
     async def refuse_if_moved(self, suspect: Suspect) -> None:
-        attempt, found = self.attempt, self.attempt.deploys
-        if found.needs_dry_pass(suspect):
-            found = await dry_pass(attempt, lambda found: suspect.key in found.suspects, outcomes_pass=True)
-            suspect = attempt.deploys.without_chance_twins(suspect, found)
-        if problem := found.judge_step(suspect):
-            raise attempt.keys.violate(problem, self.use)
+        attempt, deploys = self.attempt, self.attempt.deploys
+        refusal = None
+
+        def judge(found: Deploys) -> None:
+            nonlocal refusal
+            narrowed = suspect if found is deploys else deploys.without_chance_twins(suspect, found)
+            if problem := found.judge_step(narrowed):
+                refusal = attempt.keys.violate(problem, self.use)
+
+        if deploys.needs_dry_pass(suspect):
+            await judge_by_dry_pass(attempt, lambda found: suspect.key in found.suspects, judge)
+        else:
+            judge(deploys)
+        if refusal is not None:
+            raise refusal
 
     async def _traced(self) -> Any:
         with self.span() if self._may_begin() and not self.attempt.cancelled_wait else NO_SPAN:

@@ -13,6 +13,8 @@ from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.dry_passes import dry_pass
 from ilmek.runtime.node.failures.summaries import message_of
 from ilmek.runtime.node.operations.operation import Operation, Waiting
+from ilmek.runtime.node.operations.ordering import cancel_again
+from ilmek.runtime.node.replay.deploys import Deploys
 from ilmek.runtime.node.replay.helpers import helpers_of
 from ilmek.runtime.node.replay.keys import never_awaited
 from ilmek.runtime.node.signed import Signed
@@ -123,11 +125,26 @@ class Pause(_WaitOperation):
                 self._new_wait()._replace(rejected="the question changed after the last answer was given")
             )
         if attempt.run.dry is None:
-            found = await dry_pass(attempt, lambda found: use.key in found.changed)
+            found = await self._dry_pass()
             if problem := found.judge_question(changed):
                 raise attempt.keys.violate(problem, use)
             self._warn('pause "%s" was reworded after its answer was acted on, and keeps that answer')
         return None
+
+    async def _dry_pass(self) -> Deploys:
+        """The answer was acted on, so a timeout that fires meanwhile is put off until the node has had it again."""
+        attempt, found, put_off, cancelling = self.attempt, None, None, self._runner.cancelling()
+        with attempt.turns.held():
+            while found is None:
+                try:
+                    found = await dry_pass(attempt, lambda found: self.use.key in found.changed)
+                except asyncio.CancelledError as cancellation:
+                    if not attempt.is_live:
+                        raise
+                    put_off, cancelling = cancellation, min(cancelling, self._runner.cancelling() - 1)
+        if put_off:
+            attempt.loop.call_soon(cancel_again, self._runner, cancelling, put_off)
+        return found
 
     def replay(self, entry: Entry) -> Any:
         if entry.kind == kinds.TIMEOUT:
