@@ -9,6 +9,7 @@ import pytest
 from ilmek import (
     ArgumentError,
     GraphError,
+    IncompatibleThreadError,
     NondeterminismError,
     Retry,
     SerializationError,
@@ -205,7 +206,10 @@ async def test_a_sync_step_that_timed_out_ends_before_its_undo_begins(build, on)
     assert seen in (["charged", "refunded"], ["refunded"])  # on a busy machine it may time out before it begins
 
 
-@pytest.mark.parametrize("cause", ["pause", "cancel", "timeout", SerializationError, GraphError, NondeterminismError])
+@pytest.mark.parametrize(
+    "cause",
+    ["pause", "cancel", "timeout", SerializationError, GraphError, NondeterminismError, IncompatibleThreadError],
+)
 async def test_these_undo_nothing(build, on, cause):
     shop, mended = Shop(held=["ship"]), []
 
@@ -226,6 +230,18 @@ async def test_these_undo_nothing(build, on, cause):
     mended.append(shop.release("ship"))
     done = await (resume(build(node), 1, **on) if cause == "pause" else recover(build(node), **on))
     assert (done.status, shop.done) == ("done", ["ship"])
+
+
+async def test_cancelling_the_thread_undoes_nothing(build, on, checkpointer):
+    shop = Shop(held=["ship"])
+    running = asyncio.create_task(run(g := build(order(shop)), **on))
+    await until(lambda: "ship" in shop.begun)
+    await checkpointer.cancel("t")
+    shop.broken.add("ship")
+    shop.release("ship")
+    await asyncio.gather(running, return_exceptions=True)
+    assert (await recover(g, **on)).status == "cancelled"
+    assert shop.begun == ["reserve", "charge", "ship"]
 
 
 async def test_an_inner_saga_undoes_before_the_outer_one(build, on):

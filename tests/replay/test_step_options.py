@@ -6,7 +6,9 @@ import threading
 
 import pytest
 
-from ilmek import ArgumentError, GraphError, Retry, Worker, idempotency_key, recover, resume, run
+from ilmek import ArgumentError, GraphError, InMemoryCheckpointer, Retry, Worker, idempotency_key, recover, resume, run
+from tests.faults.tap import Tap
+from tests.replay.generated.simulation import simulation
 from tests.replay.support import Shop, kinds_in
 from tests.support.graphs import one_node, until
 
@@ -221,3 +223,36 @@ async def test_a_fallback_under_a_nodes_retry_is_not_repeated(build, on, caplog)
     assert (await run(build(node, retry=Retry(2, delay=0)), **on)).status == "done"
     assert shop.begun == ["card", "invoice", "ship", "ship"]
     assert "ctx.saga" not in caplog.text
+
+
+async def test_a_step_is_one_commit_with_any_option_and_in_a_saga(build, checkpointer):
+    async def commits(count):
+        shop, writes = Shop(), []
+
+        async def hook(side, method):
+            writes.extend([method] * (side == "after"))
+
+        async def node(state, ctx):
+            async with ctx.saga() as saga:
+                for _ in range(count):
+                    await shop.step(ctx, "plain")
+                    saga.undo("undo", shop.do, "undo")
+                    await shop.step(ctx, "guarded", timeout=60, retry=Retry(3))
+                    await asyncio.wait_for(shop.step(ctx, "awaited"), 60)
+
+        await run(build(node), thread_id=f"t{count}", checkpointer=Tap(checkpointer, hook))
+        return len(writes)
+
+    assert await commits(11) - await commits(1) == 30
+
+
+def test_a_nodes_delay_is_never_a_timer(build):
+    shop = Shop(broken=["charge"])
+
+    async def node(state, ctx):
+        await shop.step(ctx, "charge")
+
+    g = build(node, retry=Retry(2, delay=120, max_delay=120))
+    with simulation() as runner, pytest.raises(ConnectionError):
+        runner.run(run(g, thread_id="t", checkpointer=InMemoryCheckpointer()))
+    assert shop.begun == ["charge"] * 2
