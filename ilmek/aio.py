@@ -50,6 +50,14 @@ def resolve_future(future: asyncio.Future[None] | None) -> None:
         future.set_result(None)
 
 
+def start_chore(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """For work that runs share. It begins after the caller's turn, even under an eager task factory.
+
+    Its context is empty, since the first caller's would keep that run in memory.
+    """
+    return asyncio.Task(work, loop=loop, context=contextvars.Context())
+
+
 class Wakeup:
     """Wakes one waiting task. It is cheaper than an `Event`, and forgets a `set` that nobody waits for."""
 

@@ -1,12 +1,11 @@
 """Letting the calls of concurrent runs share a statement, which costs both sides far less than one each."""
 
 import asyncio
-import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-from ilmek.aio import UNKNOWN, last_scheduled
+from ilmek.aio import UNKNOWN, last_scheduled, start_chore
 from ilmek_sql.connect.failures import DRIVER_ERRORS, was_rolled_back
 from ilmek_sql.postgres.connection import Connection
 from ilmek_sql.postgres.pool import Pool
@@ -55,8 +54,7 @@ class Sharing(Generic[Call, Outcome]):
     def _start_sender(self) -> None:
         if self._waiting and self._gatherer is None and len(self._senders) < _MOST_UNDER_WAY:
             futures: list[asyncio.Future[Outcome | None]] = []
-            # An empty context, since the first caller's would keep its run in memory.
-            sender = self._gatherer = self._loop.create_task(self._send_waiting(futures), context=contextvars.Context())
+            sender = self._gatherer = start_chore(self._loop, self._send_waiting(futures))
             self._senders.add(sender)
             sender.add_done_callback(partial(self._after_sender, futures))
 

@@ -8,7 +8,7 @@ import pytest
 from ilmek import resume, run
 from ilmek.aio import Shield
 from tests.operating.support import ask, count, on, reaches, serving
-from tests.support.graphs import one_node
+from tests.support.graphs import Gate, one_node
 
 
 @pytest.fixture
@@ -53,3 +53,22 @@ async def test_calls_and_a_worker_finish_their_threads(eager, checkpointer):
     await run(g := one_node(count), **on(checkpointer)).submit()
     async with serving(g, checkpointer):
         await reaches(checkpointer, "done")
+
+
+async def test_calls_made_at_once_all_end(eager, checkpointer):
+    g = one_node(count)
+    calls = asyncio.gather(*(run(g, **on(checkpointer, str(n))) for n in range(20)))
+    assert [result.status for result in await asyncio.wait_for(calls, 10)] == ["done"] * 20
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+async def test_a_run_hears_of_a_stop_from_elsewhere(eager, make_checkpointer):
+    gate = Gate()
+
+    async def node(state, ctx):
+        await ctx.step("wait", gate.wait, stoppable=True)
+
+    running = await gate.hold(run(one_node(node), **on(make_checkpointer())))
+    await asyncio.sleep(0.2)
+    await make_checkpointer().stop("t")
+    assert (await asyncio.wait_for(running, 10)).status == "cancelled"

@@ -5,13 +5,12 @@ On a busy process every run lasts long enough to be watched, so they share their
 
 import asyncio
 import contextlib
-import contextvars
 import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
-from ilmek.aio import outlast, resolve_future
+from ilmek.aio import outlast, resolve_future, start_chore
 from ilmek.errors import StorageError
 from ilmek.storage.checkpointer import Checkpointer, local_of
 from ilmek.storage.hints import thread_topic
@@ -46,8 +45,7 @@ class Lookout:
         self._read_by = math.inf  # the loop's time
         self._alarm: asyncio.Future[None] | None = None
         self._is_reading = False
-        # An empty context, since the first run's would keep that run in memory.
-        self._task = self._loop.create_task(self._look(), context=contextvars.Context())
+        self._task = start_chore(self._loop, self._look())
 
     @classmethod
     def of(cls, store: Checkpointer) -> "Lookout":
