@@ -178,7 +178,8 @@ class Process:
             async with contextlib.AsyncExitStack() as stack:
                 # A call that ran here and was cancelled would leave its thread `aborted`, which no worker takes.
                 if random.random() < 0.3 or (self._fork and self._fork.closes):
-                    await call.submit(priority=random.randint(-1, 1), delay=random.choice([None, 0.05]))
+                    delay = random.choice([None, 0.05]) if name == "input" else None  # an answer may be only stored
+                    await call.submit(priority=random.randint(-1, 1), delay=delay)
                     events = None
                 else:
                     events = await stack.enter_async_context(call.stream("run_end"))

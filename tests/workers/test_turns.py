@@ -6,12 +6,24 @@ from datetime import timedelta
 
 import pytest
 
-from ilmek import ArgumentError, InMemoryCheckpointer, Limit, Retry, Schedule, StorageError, Worker, resume, run
+from ilmek import (
+    ArgumentError,
+    InMemoryCheckpointer,
+    Limit,
+    Retry,
+    Schedule,
+    StorageError,
+    ThreadStateError,
+    Worker,
+    resume,
+    resume_keyed,
+    run,
+)
 from ilmek.storage import Claims, TransientStorageError
 from tests.operating.support import FAR, ask, count, nap, on, reaches, serving, state_of, status
 from tests.operating.test_worker import with_node
 from tests.support.databases import connect
-from tests.support.graphs import one_node, until
+from tests.support.graphs import Gate, one_node, side_by_side, until
 from tests.support.released_backend import ReleasedBackend, Tables
 from tests.workers.support import Desk, after_some_polls, limited, submit
 
@@ -74,6 +86,30 @@ async def test_an_answer_can_be_submitted_with_a_priority_and_a_delay(checkpoint
     assert info.due_at - info.updated_at > timedelta(seconds=0.01)
     async with serving(g, checkpointer):
         await reaches(checkpointer, "done")
+
+
+@only_workers
+@pytest.mark.parametrize("is_live", [False, True], ids=["another pause is open", "a run is live"])
+async def test_an_answer_that_is_only_stored_takes_a_priority_and_never_runs_early(checkpointer, is_live):
+    gate, here = Gate(), on(checkpointer)
+
+    async def other(state, ctx):
+        await ctx.interrupt(eager=True)
+        await ctx.step("slow", gate.wait)
+
+    g = side_by_side(legal=ask, money=ask, other=other)
+    legal, money, eager = (await run(g, **here)).pending
+    running = await gate.hold(resume_keyed(g, {eager.token: None}, **here)) if is_live else None
+    if is_live:
+        with pytest.raises(ThreadStateError, match="without delay="):
+            await resume_keyed(g, {legal.token: "yes"}, request_id="1", **here).submit(delay=FAR)
+        assert legal in await checkpointer.pending()
+    await resume_keyed(g, {legal.token: "yes"}, request_id="1", **here).submit(priority=3, delay=0 if is_live else FAR)
+    gate.opened.set()
+    if running is not None:
+        assert (await running).pending == [money]
+    assert legal not in await checkpointer.pending() and (await checkpointer.describe("t")).priority == 3
+    assert await status(checkpointer) == "interrupted"
 
 
 async def test_a_worker_is_told_of_new_work(make_checkpointer, working, engine):

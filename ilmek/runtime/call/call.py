@@ -186,9 +186,9 @@ class Call:
             if is_stored := await commit_draft(draft, self._request.work, request_id=request_id):
                 tell_holder(local_of(draft.store), draft.row)
             return is_stored
-        if self._submit and draft.status != "running":
-            self._submit.stage(draft)
         if verdict is Verdict.STORE:
+            if self._submit:
+                self._submit.stage_for_answer(draft)
             return await commit_draft(draft, request_id=request_id)
         if verdict is Verdict.GIVE_UP:
             error = (
@@ -198,6 +198,7 @@ class Call:
             log(logging.ERROR, "giving up on a thread: %s", error, thread_id=draft.row.thread_id, run_id=self._run_id)
             return await commit_draft(draft, Work.FAILED, error=error, request_id=request_id)
         if self._submit:
+            self._submit.stage(draft)
             return await commit_draft(draft, Work.HANDED_OFF, request_id=request_id, due_at=self._submit.due_at(draft))
         return await commit_draft(draft, Work.CLAIMED, lease=self._run_id, request_id=request_id)
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ilmek.arguments import checked_delay
-from ilmek.errors import ArgumentError
+from ilmek.errors import ArgumentError, ThreadStateError
 from ilmek.runtime.thread.draft import Draft
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import required
@@ -28,6 +28,17 @@ class Turn(NamedTuple):
             draft.row = with_details(draft.row, priority=max(self.priority, priority_of(draft.row)))
         if self.delay is not None:
             draft.row = putting_off(draft.row, draft.now() + self.delay)
+
+    def stage_for_answer(self, draft: Draft) -> None:
+        """For an answer that is only stored. A live run would act on it at once, whatever its delay."""
+        is_live = draft.status == "running"
+        if is_live and self.delay is not None and self.delay > 0:
+            raise ThreadStateError(
+                f'an answer to thread "{draft.row.thread_id}" cannot be put off, because a run is live on it; '
+                "nothing was stored. Submit it without delay=, or call ctx.sleep after the pause"
+            )
+        if self.priority or not is_live:
+            self.stage(draft)
 
     def due_at(self, draft: Draft) -> int | None:
         """A thread that is queued already keeps its place, unless it was put off."""
