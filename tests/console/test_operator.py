@@ -86,6 +86,7 @@ async def test_an_operators_work_across_a_restart(server, visit, sqlite_url, way
     await expect(standing).to_contain_text("Finished")
 
     await operator.press("History")
+    await expect(page.get_by_text("Changed:").first).to_be_visible()  # these lines come later, and move the buttons
     await confirm("Fork from here…", "No", page.get_by_role("listitem").filter(has_text="Asking “Release it?”"))
     await operator.press("State")
     await expect(page.locator(".panel li")).to_have_text(["box 7", "receipt-1", "held"])

@@ -4,7 +4,7 @@ import re
 import shutil
 from contextlib import asynccontextmanager
 
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import Error, async_playwright, expect
 
 from tests.conftest import unavailable
 
@@ -13,6 +13,7 @@ expect.set_options(timeout=30_000)
 WAYS = ("desktop", "phone", "keyboard")
 _DESKTOP = {"viewport": {"width": 1280, "height": 900}}
 _PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
+_WIDTH = "document.documentElement.scrollWidth"
 _IS_FOCUSED = "element => element === document.activeElement"
 
 
@@ -77,8 +78,12 @@ class Visitor:
             await select.select_option(label=option)
 
     async def check_width(self):
-        wanted = self.page.viewport_size["width"]
-        assert await self.page.evaluate("document.documentElement.scrollWidth") <= wanted, "the page scrolls sideways"
+        try:
+            width = await self.page.evaluate(_WIDTH)
+        except Error:  # what was pressed has loaded another page
+            await self.page.wait_for_load_state()
+            width = await self.page.evaluate(_WIDTH)
+        assert width <= self.page.viewport_size["width"], "the page scrolls sideways"
 
 
 @asynccontextmanager
