@@ -6,8 +6,10 @@ import contextlib
 import pytest
 
 from ilmek import InMemoryCheckpointer, NondeterminismError, recover, resume, run
+from ilmek.runtime.diagnosis import replay_problems
 from tests.replay.generated.simulation import simulation
 from tests.replay.support import Shop
+from tests.support.graphs import one_node
 
 
 async def waited_for(work):
@@ -83,5 +85,27 @@ def test_a_reworded_question_keeps_its_answer_and_its_path(build, on, bounded):
         assert (await resume(build(order(reworded, bounded)), True, **on)).status == "done"
         assert on["deps"].begun == ["quote", "charge"]
 
+    with simulation() as runner:
+        runner.run(tell())
+
+
+def test_a_check_waits_for_a_parents_timeout_and_then_for_its_childs(on):
+    async def gives_up(ctx):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(ctx.deps.step(ctx, "quote"), 60)
+
+    async def child(state, ctx):
+        await gives_up(ctx)
+        await ctx.interrupt()
+
+    async def parent(state, ctx):
+        await gives_up(ctx)
+        await ctx.call("child", inner)
+
+    async def tell():
+        await run(g := one_node(parent), **on)
+        assert await replay_problems(g, **on) == []
+
+    inner = one_node(child, name="child")
     with simulation() as runner:
         runner.run(tell())

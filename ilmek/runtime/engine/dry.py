@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ilmek.runtime.engine.subgraphs import run_subgraph
 from ilmek.runtime.engine.superstep import Superstep
+from ilmek.runtime.node.dry_passes import seconds_of_timeouts
 from ilmek.runtime.scope.options import Options
 from ilmek.runtime.scope.scopes import DryRun, GraphScope, SuperstepScope, dry_run
 from ilmek.runtime.thread.draft import Draft
@@ -16,7 +17,7 @@ class Replayed(NamedTuple):
 
 
 async def replay_dry(draft: Draft, options: Options, seconds: float) -> Replayed:
-    """`draft` is changed, and can no longer commit. The limit is `seconds` plus the longest recorded give-up."""
+    """`draft` is changed, and can no longer commit. The limit is `seconds` plus the timeouts that it waits for."""
     draft.store = None
     run = dry_run(draft, options)
     assert run.dry is not None
@@ -24,9 +25,8 @@ async def replay_dry(draft: Draft, options: Options, seconds: float) -> Replayed
         draft.forget_results(draft.head)
     scope = SuperstepScope(GraphScope(run), draft.head.checkpoint.superstep, options.recursion_limit - 1, draft.head)
     superstep = Superstep(scope, draft.head, run_subgraph)
-    took = [entry.details.get("took", 0) for entries in draft.journal.tasks.values() for entry in entries.values()]
     try:
-        async with asyncio.timeout(seconds + max(took, default=0)) as timer:
+        async with asyncio.timeout(seconds + seconds_of_timeouts(draft.journal.tasks)) as timer:
             await superstep.run()
     except (Exception, SystemExit):  # each task's own failure is kept below
         if timer.expired():

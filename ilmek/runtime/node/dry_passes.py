@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.replay.deploys import Deploys
+from ilmek.storage.journal.entries import Entry
 
 _SECONDS = 5.0  # a dry pass may be stuck on a lock that the real pass holds
 
@@ -43,13 +45,20 @@ async def judge_by_dry_pass(
             raise
 
 
+def seconds_of_timeouts(tasks: Mapping[str, Mapping[str, Entry]]) -> float:
+    """The most that a replay of these tasks waits for what was given up. A subgraph's tasks may follow each other."""
+    longest: dict[str, float] = defaultdict(float)
+    for path, entries in tasks.items():
+        longest[path.partition("/")[0]] += max((entry.details.get("took", 0) for entry in entries.values()), default=0)
+    return max(longest.values(), default=0)
+
+
 async def _run(real: Attempt) -> Deploys:
     task = real.task
     run = real.run.dry_copy(real.run.draft.journal.copy_of(task.path))
     superstep = dataclasses.replace(task.superstep, graph=task.superstep.graph._replace(run=run))
     attempt = Attempt(dataclasses.replace(task, run=run, superstep=superstep), real.arguments, real.run_subgraph)
-    longest = max((entry.details.get("took", 0) for entry in real.keys.entries.values()), default=0)
     with contextlib.suppress(Exception):  # only what it asked for matters
-        async with asyncio.timeout(longest + _SECONDS):
+        async with asyncio.timeout(seconds_of_timeouts(run.draft.journal.tasks) + _SECONDS):
             await attempt.execute()
     return attempt.deploys
