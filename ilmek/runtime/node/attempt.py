@@ -21,11 +21,13 @@ from ilmek.runtime.node.replay.retracing import Retracing
 from ilmek.runtime.node.replay.setbacks import Setbacks
 from ilmek.runtime.node.replay.turns import Turns
 from ilmek.runtime.node.replay.wakeups import Wakeups
+from ilmek.runtime.node.sleeps import Sleeps
 from ilmek.runtime.node.stopping import Told, note_steps_in_flight
 from ilmek.runtime.node.subgraph_runs import RunSubgraph
 from ilmek.runtime.scope.scopes import Halt, RunScope, TaskScope
 from ilmek.storage.journal import kinds
 from ilmek.storage.journal.entries import Entry
+from ilmek.storage.journal.paths import is_sleep_key
 
 _MAX_REFUSALS = 100
 _MOST_NESTED = 4
@@ -79,6 +81,7 @@ class Attempt:
     setbacks: Setbacks = field(init=False)
     turns: Turns = field(init=False)
     branches: Branches = field(init=False)
+    sleeps: Sleeps = field(init=False)
 
     def __post_init__(self) -> None:
         task = self.task
@@ -93,9 +96,9 @@ class Attempt:
             self.has_context, self.began, task = True, self.loop.time(), self.task
             self.setbacks = Setbacks(task, self.keys)
             self.turns = Turns(self.loop, self._changed, self.keys.uses, self.began)
-            self.branches = Branches(self.loop)
+            self.branches, self.sleeps = Branches(self.loop), Sleeps()
             for entry in self.keys.entries.values() if self.is_replay else ():
-                if entry.kind == kinds.WOKE:
+                if entry.kind == kinds.WOKE and not is_sleep_key(entry.key):
                     self.wakeups.expect(entry)
                 elif entry.kind == kinds.UNDOING:
                     self.failed_sagas += (entry,)
@@ -217,6 +220,8 @@ class Attempt:
     async def _wind_down(self, body: "asyncio.Task[None]") -> None:
         self.is_over = True
         cancelled = None
+        if self.has_context:
+            self.sleeps.close()
         if self._is_busy() or (self.keys.uses and self.branches.has_any):
             cancelled = await self._cancel_the_rest(body)
         if self._parking is not None:
@@ -298,7 +303,9 @@ class Attempt:
         if type(key) is not str or key not in self.keys.counts:  # else it has passed before
             key = checked_name(key, f"the key of {what}", MAX_KEY)
         use = self.keys.use(key, expected, what, self.caller(what, key), shareable)
-        if self.in_flight or self.turns.is_moving or not self.turns.is_empty:
+        if not self.is_over:
+            self.sleeps.follow(self, use)
+        if (self.in_flight or self.turns.is_moving or not self.turns.is_empty) and use.timeout_in is None:
             # After a forgotten failure, a recorded operation may be made at another moment than before.
             self.keep_place(use.key, is_new=use.entry is None or self.keys.is_exempt(use.key))
         return use

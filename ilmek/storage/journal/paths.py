@@ -34,6 +34,16 @@ def put_off_key(key: str) -> str:
     return wakeup_key(f"{key} cancelled")
 
 
+def sleep_key(key: str) -> str:
+    """For an `asyncio.sleep` that follows the operation."""
+    return f"{key} asleep"
+
+
+def is_sleep_key(key: str) -> bool:
+    """Also true of the key under which its cancellation is recorded."""
+    return " asleep" in key.rpartition("#")[2]
+
+
 def finishing_key(key: str) -> str:
     return f"{key} finishing"
 

@@ -16,7 +16,7 @@ from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import current_block
 from ilmek.runtime.node.dry_passes import judge_by_dry_pass
 from ilmek.runtime.node.failures.records import load_failure
-from ilmek.runtime.node.operations.giving_up import wait_on
+from ilmek.runtime.node.operations.giving_up import expect_cancellation, wait_on
 from ilmek.runtime.node.operations.stopping import Stoppable
 from ilmek.runtime.node.replay.code import Asker, find_asker
 from ilmek.runtime.node.replay.deploys import Deploys, Suspect
@@ -123,7 +123,11 @@ class Operation(Stoppable, ABC):
 
     async def _live(self) -> Any:
         attempt, use = self.attempt, self.use
-        use.unawaited, use.is_dormant = None, False
+        use.unawaited = None
+        if use.timeout_in is not None:
+            await expect_cancellation(attempt, use, use.timeout_in)
+            attempt.sleeps.go_on(use)
+        use.is_dormant = False
         if not self._may_begin():
             await attempt.refuse()
         if attempt.cancelled_wait:

@@ -43,6 +43,7 @@ class KeyUse:
     result: tuple[str, str] | None = None  # the kind and JSON of a step's result, once its function has returned
     is_performing: bool = False  # a stop has come too late to keep its effect from beginning
     tokens: list[str] | None = None  # what a stoppable step has emitted
+    timeout_in: float | None = None  # seconds until a timeout that fired before an earlier pass came to make it
     raised: BaseException | None = None
     setback: "Setback | None" = None
     halt: Halt | None = None  # its waits; for a subgraph call, the subgraph's
@@ -113,6 +114,13 @@ class Keys:
         use = self.asked[key] = KeyUse(key, len(self.uses), entry, caller, sys.exception())
         self.uses.append(use)
         return use
+
+    def take_back(self, use: KeyUse) -> None:
+        """The next operation under this key gets its number, as on the pass that never made this one."""
+        key, _, number = use.key.rpartition("#")
+        self.counts[key] = int(number.partition(".")[0])
+        del self.asked[use.key]
+        use.is_dormant, use.entry = True, None
 
     def rename(self, use: KeyUse, key: str) -> None:
         del self.asked[use.key]

@@ -105,16 +105,26 @@ class Pace:
         on_time = max(after_last, min(handed, fired[following][0] - _MARGIN)) if following < len(fired) else None
         if on_time is not None and fired[following][1] < handed:
             return on_time
-        for timer in _timers(self._loop):
-            due = timer.when() - self._offset
-            nearest = bisect_left(fired, (due - _AFTER,))
-            if nearest == len(fired) or fired[nearest][0] > due + _BEFORE or not self._is_nodes(timer):
-                continue
+        for due in self._due_to_fire():
             if due < max(after_last, handed - _MARGIN):  # it fired first
                 until = max(until or 0.0, due + _MARGIN)
             elif on_time is not None:
                 return on_time
         return until
+
+    def until_firing(self) -> float | None:
+        """Seconds until the first of the node's timers that fired on the earlier pass, if one is running."""
+        now = self._loop.time() - self._offset
+        return min((max(due - now, 0.0) for due in self._due_to_fire()), default=None)
+
+    def _due_to_fire(self) -> Iterator[float]:
+        """When each such timer is due, in that pass's time."""
+        fired = self._earlier["fired"]
+        for timer in _timers(self._loop):
+            due = timer.when() - self._offset
+            nearest = bisect_left(fired, (due - _AFTER,))
+            if nearest < len(fired) and fired[nearest][0] <= due + _BEFORE and self._is_nodes(timer):
+                yield due
 
     def _is_nodes(self, timer: asyncio.TimerHandle) -> bool:
         variables = (each for each in gc.get_referents(timer) if type(each) is Context)
