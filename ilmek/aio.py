@@ -50,12 +50,18 @@ def resolve_future(future: asyncio.Future[None] | None) -> None:
         future.set_result(None)
 
 
-def start_chore(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """For work that runs share. It begins after the caller's turn, even under an eager task factory.
+def start_task(
+    work: Coroutine[Any, Any, T],
+    context: contextvars.Context | None = None,
+    loop: asyncio.AbstractEventLoop | None = None,
+) -> asyncio.Task[T]:
+    """Every task of ours starts here. An eager task factory would run it before its maker has noted that it exists."""
+    return asyncio.Task(work, loop=loop or asyncio.get_running_loop(), context=context)
 
-    Its context is empty, since the first caller's would keep that run in memory.
-    """
-    return asyncio.Task(work, loop=loop, context=contextvars.Context())
+
+def start_chore(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """For work that runs share. Its context is empty, since the first caller's would keep that run in memory."""
+    return start_task(work, contextvars.Context())
 
 
 class Wakeup:
@@ -81,9 +87,8 @@ class Shield:
     __slots__ = ("ended",)
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[None] = loop.create_future()
-        task = loop.create_task(work)  # under an eager task factory, it may have ended when this returns
+        task = start_task(work)
+        self.ended: asyncio.Future[None] = task.get_loop().create_future()
         task.add_done_callback(self._wake)
         return task
 

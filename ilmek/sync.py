@@ -10,6 +10,7 @@ import threading
 from collections.abc import Awaitable, Coroutine
 from typing import TypeVar
 
+from ilmek.aio import start_task
 from ilmek.errors import ArgumentError
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class _Loop:
                 outcome.set_exception(error)
 
         def start() -> None:
-            started.append(task := self._loop.create_task(carry_out()))
+            started.append(task := start_task(carry_out()))
             self.tasks.add(task)
             task.add_done_callback(self.tasks.discard)
 

@@ -1,11 +1,12 @@
 """Renews many leases with one statement. Each run asks for its own lease, whenever its timer fires."""
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
+
+from ilmek.aio import start_chore
 
 # After a burst, statements are spaced out, and each carries every renewal that came meanwhile.
 _BURST = 10
@@ -42,7 +43,7 @@ class Renewals:
         reply: asyncio.Future[bool | None] = loop.create_future()
         self._replies[renewal] = reply
         if self._sender is None or self._sender.done():
-            self._sender = loop.create_task(self._send_all(), context=contextvars.Context())
+            self._sender = start_chore(self._send_all())
         try:
             return await reply
         finally:

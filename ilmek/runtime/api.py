@@ -1,12 +1,11 @@
 """The four calls that work on a thread, and the `Run` that each gives."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Generator, Mapping
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, Generic, Unpack
 
-from ilmek.aio import Wrapped
+from ilmek.aio import Wrapped, start_task
 from ilmek.errors import ArgumentError
 from ilmek.events import Event
 from ilmek.graphs.compiled import Graph, S
@@ -96,7 +95,7 @@ class Run(Wrapped[Result[S]], Generic[S]):
         self._use()
         self.close()
         emitter = Emitter(types)
-        events = EventStream(emitter, asyncio.create_task(complete(*self._call, emitter)))
+        events = EventStream(emitter, start_task(complete(*self._call, emitter)))
         try:
             await events.begun()
             yield events

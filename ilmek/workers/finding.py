@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.graphs.compiled import Graph
 from ilmek.storage.listings import ThreadInfo
 from ilmek.workers.runner import Outcome, Runner, give_back
@@ -109,7 +109,7 @@ class ClaimingFinder(Finder):
                 self._may_be_stalled.remove(name)
         if slots.has_room and (ready := await self._ready()):
             # In a task of its own, since a claim that is cut short may still commit.
-            self._claiming = asyncio.create_task(self._claim([runner.graphs[name] for name in ready]))
+            self._claiming = start_task(self._claim([runner.graphs[name] for name in ready]))
             await asyncio.shield(self._claiming)
         return min([self._next_poll, *self._look_at.values()]) - time.monotonic()
 
@@ -161,7 +161,7 @@ class ClaimingFinder(Finder):
         ended, context = self._ended, contextvars.Context()
         for claim in claims:
             slot = Lendable(self._slots)
-            task = asyncio.create_task(self._runner.run_claimed(claim, slot))
+            task = start_task(self._runner.run_claimed(claim, slot))
             task.add_done_callback(ended, context=context)
             self.runs[task], self._held[task] = claim.row.thread_id, (slot, claim.row.graph)
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.arguments import checked_count
 from ilmek.errors import ArgumentError, IncompatibleThreadError, LeaseLostError, StorageError
 from ilmek.graphs.compiled import Graph, check_graph
@@ -106,7 +106,7 @@ class Runner:
         if suspect and len(self._suspects) >= (1 if alone else self._most_suspects):
             return None
         slot = None if slots is None else Lendable(slots)
-        task = asyncio.create_task(self._continue(graph, info, alone, slot))
+        task = start_task(self._continue(graph, info, alone, slot))
         if slot is not None:
             task.add_done_callback(lambda _: slot.release())
         if suspect:
@@ -123,7 +123,7 @@ class Runner:
                     self.finished += 1
                     return result
                 assert self.claimer is not None
-                claiming = asyncio.ensure_future(claim_out_of_turn(self.store, self.claimer, graph, info.thread_id))
+                claiming = start_task(claim_out_of_turn(self.store, self.claimer, graph, info.thread_id))
                 try:
                     claim = await asyncio.shield(claiming)
                 except asyncio.CancelledError:
@@ -214,7 +214,7 @@ class Runner:
 
 async def give_back(*claims: Claim, aside: bool = False) -> None:
     """Not cut short by a cancellation. If the database is away, the lease lapses instead."""
-    tasks = [asyncio.create_task(claim.give_back(aside=aside)) for claim in claims]
+    tasks = [start_task(claim.give_back(aside=aside)) for claim in claims]
     await outlast(*tasks)
     for task in tasks:
         with contextlib.suppress(StorageError):

@@ -17,7 +17,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.errors import ArgumentError, StorageError
 from ilmek.graphs.compiled import Graph, check_graph
 from ilmek.logs import log
@@ -129,7 +129,7 @@ class Scheduler:
         """Serve while any such block is open. When long jobs fill every slot of a queue, no job is left to tick."""
         self._blocks += 1
         if self._blocks == 1 and self.schedules:
-            self._serving = asyncio.create_task(self.serve(_BESIDE_POLL, after=_BESIDE_POLL))
+            self._serving = start_task(self.serve(_BESIDE_POLL, after=_BESIDE_POLL))
         try:
             yield
         finally:

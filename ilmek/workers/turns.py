@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import contextvars
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_chore, start_task
 from ilmek.errors import StorageError
 from ilmek.graphs.compiled import Graph
 from ilmek.storage.checkpointer import Checkpointer, local_of
@@ -61,7 +60,7 @@ class Turn:
                 return None
             await asyncio.sleep(self.wait)
         slot = Lendable(self._slots)
-        task = asyncio.create_task(self._runner.run_claimed(claim, slot))
+        task = start_task(self._runner.run_claimed(claim, slot))
         task.add_done_callback(lambda _: slot.release())
         self._runs[task] = info_of(claim.before, claim.now)
         await asyncio.sleep(0)  # a task that is cancelled before it starts could not give its claim back
@@ -72,7 +71,7 @@ class Turn:
         assert runner.claimer is not None
         await runner.active.until_open()
         with self._slots.reserved() as room:
-            claiming = asyncio.create_task(runner.claimer.claim(await self._graphs_with_work(), room))
+            claiming = start_task(runner.claimer.claim(await self._graphs_with_work(), room))
             try:
                 claims, waits = await asyncio.shield(claiming)
             except asyncio.CancelledError:
@@ -125,7 +124,7 @@ class Watch:
     def keep(self, seconds: float) -> None:
         self._until, task = time.monotonic() + seconds, self._task
         if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
-            self._task = asyncio.create_task(self._watch(), context=contextvars.Context())
+            self._task = start_chore(self._watch())
 
     async def _watch(self) -> None:
         heard = asyncio.Event()

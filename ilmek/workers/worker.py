@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.arguments import checked_count, checked_seconds
 from ilmek.errors import StorageError
 from ilmek.graphs.compiled import Graph
@@ -69,7 +69,7 @@ class Worker:
         await runner.store.threads(limit=1)  # a wrong URL is an error now, not a warning for ever
         runner.report_backlogs()  # the meter provider may be newer than this worker
         finder = (Finder if runner.claims is None else ClaimingFinder)(runner, slots, self._poll)
-        chores = [asyncio.create_task(each) for each in (self._scheduler.serve(self._poll), Upkeep(runner).serve())]
+        chores = [start_task(each) for each in (self._scheduler.serve(self._poll), Upkeep(runner).serve())]
         try:
             with contextlib.ExitStack() as watches:
                 for name in runner.graphs:

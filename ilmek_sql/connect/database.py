@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.util import greenlet_spawn
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.errors import ArgumentError, StorageError
 from ilmek_sql.connect import asyncpg_internals, forks
 from ilmek_sql.connect.hosts import Hosts
@@ -142,7 +142,7 @@ class Database:
         """On SQLite, put a cancellation off until `work` ends: aiosqlite leaks a connection cancelled as it opens."""
         if self.dialect != "sqlite":
             return await work
-        task = asyncio.create_task(work)
+        task = start_task(work)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:

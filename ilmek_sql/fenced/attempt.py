@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from ilmek.aio import start_task
 from ilmek.errors import LeaseLostError
 from ilmek.runtime.backends import Reservation
 from ilmek.storage.commits import retrying
@@ -149,7 +150,7 @@ class Attempt(ABC, Generic[D]):
 
         Pass none on once COMMIT is sent: the step may have happened, and the runtime must learn whether it has.
         """
-        task = asyncio.create_task(work)
+        task = start_task(work)
         while not task.done():
             try:
                 await asyncio.wait([task])

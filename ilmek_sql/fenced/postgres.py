@@ -10,6 +10,7 @@ import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.pool import ConnectionPoolEntry
 
+from ilmek.aio import start_task
 from ilmek.storage.rows import EntryRow
 from ilmek_sql.connect.failures import DRIVER_ERRORS
 from ilmek_sql.fenced.attempt import Attempt
@@ -96,7 +97,7 @@ class PostgresAttempt(Attempt[PostgresDriver]):
         guarded = GuardedSession(self._connection, self._key)
         try:
             async with asyncio.timeout(None) as silence:
-                watcher = asyncio.create_task(self._watch(guarded, silence))
+                watcher = start_task(self._watch(guarded, silence))
                 try:
                     return await self._call(guarded, work)
                 finally:

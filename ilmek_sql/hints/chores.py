@@ -5,6 +5,7 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from ilmek.aio import start_chore
 from ilmek_sql.hints.asyncio_internals import let_go_quietly
 
 _GRACE = 1.0  # seconds; a statement that is cancelled costs its connection
@@ -37,7 +38,7 @@ class Chore:
         if self.task is None and not self._is_closed:
             self.cancel_timer()
             self._is_owed = False
-            self.task = self._loop.create_task(self._work(), context=contextvars.Context())
+            self.task = start_chore(self._work())
             let_go_quietly(self.task)
             self.task.add_done_callback(self._on_done)
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
+from ilmek.aio import start_task
 from ilmek_sql.connect.database import LONGEST_IDLE
 from ilmek_sql.connect.failures import DRIVER_ERRORS, is_busy, is_read_only
 from ilmek_sql.postgres.connection import Connection
@@ -111,5 +112,5 @@ class Pool:
             self._closing.discard(task)
             connection.raw.terminate()
 
-        self._closing.add(task := asyncio.create_task(close()))
+        self._closing.add(task := start_task(close()))
         task.add_done_callback(closed)

@@ -54,7 +54,7 @@ class Sharing(Generic[Call, Outcome]):
     def _start_sender(self) -> None:
         if self._waiting and self._gatherer is None and len(self._senders) < _MOST_UNDER_WAY:
             futures: list[asyncio.Future[Outcome | None]] = []
-            sender = self._gatherer = start_chore(self._loop, self._send_waiting(futures))
+            sender = self._gatherer = start_chore(self._send_waiting(futures))
             self._senders.add(sender)
             sender.add_done_callback(partial(self._after_sender, futures))
 

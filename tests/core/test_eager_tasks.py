@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from ilmek import resume, run
-from ilmek.aio import Shield
 from tests.operating.support import ask, count, on, reaches, serving
+from tests.support.forking import ROOT
 from tests.support.graphs import Gate, one_node
 
 
@@ -18,29 +18,11 @@ async def eager():
     asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
 
 
-async def test_a_shielded_task_may_end_as_it_is_made():
-    """Every supported Python can run this one."""
-
-    def at_once(loop, coroutine):
-        future = loop.create_future()
-        try:
-            coroutine.send(None)
-        except StopIteration as end:
-            future.set_result(end.value)
-        return future
-
-    async def work():
-        shield.end()
-        return 7
-
-    loop, shield = asyncio.get_running_loop(), Shield()
-    loop.set_task_factory(at_once)
-    try:
-        task = shield.start(work())
-    finally:
-        loop.set_task_factory(None)
-    await shield.ended
-    assert task.result() == 7
+def test_no_task_of_ours_is_left_to_the_factory():
+    outside = ("ilmek/web/", "ilmek/testing/", "ilmek_sql/cli/")  # these use only the public API, or their own loop
+    names = [path.relative_to(ROOT).as_posix() for path in ROOT.glob("ilmek*/**/*.py")]
+    assert "ilmek/aio.py" in names
+    assert [n for n in names if not n.startswith(outside) and ".create_task(" in (ROOT / n).read_text()] == []
 
 
 async def test_calls_and_a_worker_finish_their_threads(eager, checkpointer):

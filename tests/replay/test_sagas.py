@@ -165,7 +165,7 @@ async def test_a_pause_that_is_open_in_a_failing_block_is_closed(build, on, chec
                 group.create_task(ctx.interrupt(key="address"))
         await ctx.interrupt(key="sorry")
 
-    _, card = (await run(build(node), **on)).pending
+    [card] = [pause for pause in (await run(build(node), **on)).pending if pause.key == "card#0"]
     await resume_keyed(build(node), {card.token: 1}, **on)
     assert [pause.key for pause in await checkpointer.pending()] == ["sorry#0"]
     assert (await resume(build(node), 1, **on)).status == "done"

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.graphs.routing import Task
 from ilmek.runtime.scope.scopes import Halt, RunScope, TaskScope
 from ilmek.storage.journal.entries import Entry
@@ -48,7 +48,7 @@ class Lanes:
             while queue or self._busy:
                 if wave := min(_WAVE, len(queue), most - self._busy):
                     self._busy += wave
-                    self._lanes += [asyncio.create_task(self._lane()) for _ in range(wave)]
+                    self._lanes += [start_task(self._lane()) for _ in range(wave)]
                     for _ in range(_TURNS_OF_A_QUICK_TASK if queue else 1):
                         await asyncio.sleep(0)
                     if queue and run.draft.entries:  # start tasks no faster than their steps are committed

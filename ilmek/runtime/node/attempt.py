@@ -7,7 +7,7 @@ from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ilmek.aio import Wakeup, in_thread, resolve_future
+from ilmek.aio import Wakeup, in_thread, resolve_future, start_task
 from ilmek.arguments import MAX_KEY, checked_name
 from ilmek.errors import GraphError
 from ilmek.runtime.node.endings import conclude
@@ -140,7 +140,7 @@ class Attempt:
             copy_context().run(next, self._call_node().__await__(), None)  # it never awaits, so it needs no task
             return self._conclude(self._error, None)
         self.variables = copy_context()
-        self.body = self.loop.create_task(self._call_node(), context=self.variables)
+        self.body = start_task(self._call_node(), context=self.variables)
         timer = None if node.timeout is None else self.loop.call_later(node.timeout, self._time_out)
         self.run.stop.hearers[self] = None
         try:
@@ -253,7 +253,7 @@ class Attempt:
         while self.in_flight or not (body.done() or self._refusals > _MAX_REFUSALS):
             if body.done() and not strays_told:  # steps that the body started and no longer awaits
                 strays_told = True
-                for task in set(self.in_flight.values()):
+                for task in dict.fromkeys(self.in_flight.values()):
                     if task is not None:
                         task.cancel()
             try:
@@ -303,7 +303,7 @@ class Attempt:
         if type(key) is not str or key not in self.keys.counts:  # else it has passed before
             key = checked_name(key, f"the key of {what}", MAX_KEY)
         use = self.keys.use(key, expected, what, self.caller(what, key), shareable)
-        if not self.is_over:
+        if not (self.is_over or shareable):  # a saga or an undo cannot be held back as it is made
             self.sleeps.follow(self, use)
         if (self.in_flight or self.turns.is_moving or not self.turns.is_empty) and use.timeout_in is None:
             # After a forgotten failure, a recorded operation may be made at another moment than before.

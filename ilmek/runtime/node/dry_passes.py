@@ -6,6 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from ilmek.aio import start_task
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.replay.deploys import Deploys
 from ilmek.storage.journal.entries import Entry
@@ -19,7 +20,7 @@ async def dry_pass(attempt: Attempt, reached: Callable[[Deploys], bool]) -> Depl
         return found
     if attempt.is_over:
         raise asyncio.CancelledError
-    attempt.dry_pass = attempt.loop.create_task(_run(attempt))
+    attempt.dry_pass = start_task(_run(attempt))
     return await asyncio.shield(attempt.dry_pass)
 
 
@@ -41,7 +42,7 @@ async def judge_by_dry_pass(
             judge(await dry_pass(attempt, reached))
         except asyncio.CancelledError:
             if attempt.is_live:
-                attempt.stragglers += (attempt.loop.create_task(finish(hold.pop_all())),)
+                attempt.stragglers += (start_task(finish(hold.pop_all())),)
             raise
 
 

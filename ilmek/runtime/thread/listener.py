@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-from ilmek.aio import resolve_future
+from ilmek.aio import resolve_future, start_task
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.mail.arrivals import end_waits
 from ilmek.runtime.thread.waits import open_waits
@@ -55,7 +55,7 @@ class Listener:
         if due is not None and (self._due is None or due < self._due):
             self._due = due
         if self._task is None:
-            self._gap, self._task = _FIRST_GAP, asyncio.create_task(self._poll())
+            self._gap, self._task = _FIRST_GAP, start_task(self._poll())
         elif self._gap > _FIRST_GAP or due is not None:
             self.nudge()
 

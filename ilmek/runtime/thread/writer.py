@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.leases.lease import Lease
 from ilmek.runtime.thread.mail.arrivals import look_for_mail
@@ -61,7 +61,7 @@ class Writer:
     def flush_soon(self) -> None:
         if not self._is_writing:
             self._is_writing = True
-            self._flusher = self._loop.create_task(self._flush_for_others())
+            self._flusher = start_task(self._flush_for_others(), loop=self._loop)
 
     async def settle(self) -> None:
         """Wait for the write under way. What is staged then belongs to the caller's next write."""

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from ilmek.aio import start_task
 from ilmek.errors import StorageError
 from ilmek.storage.checkpointer import Checkpointer
 from ilmek.storage.commits import commit, next_revision, retrying
@@ -38,7 +39,7 @@ class Claim:
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         """Renew the lease during a wait, since there is no run yet to do so."""
-        keeper = asyncio.create_task(self._keep())
+        keeper = start_task(self._keep())
         try:
             yield
         finally:

@@ -5,11 +5,11 @@ A read or a write goes alone while there is a slot for it. Those that would have
 
 import asyncio
 import contextlib
-import contextvars
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from ilmek.aio import start_chore
 from ilmek.storage.streams.port import EventBatch, EventPage, StoredEvents
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Gate(Generic[Call, Outcome]):
 
     def _start_sender(self) -> None:
         # An empty context, since the first caller's would keep its run in memory.
-        self._senders.add(sender := asyncio.create_task(self._send(), context=contextvars.Context()))
+        self._senders.add(sender := start_chore(self._send()))
         sender.add_done_callback(self._senders.discard)
 
     async def _send(self) -> None:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ilmek.aio import in_thread
+from ilmek.aio import in_thread, start_task
 from ilmek.runtime.node.attempt import current_step
 from ilmek.runtime.node.operations.operation import Operation
 
@@ -56,7 +56,7 @@ async def _in_thread(
         if not has_timed_out:
             late(result)
 
-    job = asyncio.create_task(_outcome_of(fn, args, on_late))
+    job = start_task(_outcome_of(fn, args, on_late))
     try:
         await asyncio.wait([job], timeout=timeout)
     except asyncio.CancelledError as cancellation:

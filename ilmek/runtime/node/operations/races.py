@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Coroutine, Iterable, Mapping
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+from ilmek.aio import start_task
 from ilmek.errors import ArgumentError, GraphError
 from ilmek.runtime.node.attempt import Attempt
 from ilmek.runtime.node.blocks import Leaving, OpenRace, current_race
@@ -59,7 +60,8 @@ class Race(Generic[K]):
         else:
             token = current_race.set(self._open)
             try:
-                future = self._running[name] = asyncio.ensure_future(branch)
+                future = start_task(branch) if asyncio.iscoroutine(branch) else asyncio.ensure_future(branch)
+                self._running[name] = future
             finally:
                 current_race.reset(token)
             future.add_done_callback(partial(self._on_finished, name))

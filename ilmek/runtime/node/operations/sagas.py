@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import Token
 from typing import Any, NoReturn, Self, TypeVarTuple, cast
 
+from ilmek.aio import start_task
 from ilmek.errors import (
     ArgumentError,
     GraphError,
@@ -114,7 +115,7 @@ class Saga:
             if error is None or not self._undoes(error, block):
                 failure = error if kind is None else None
             else:
-                unwinding = asyncio.create_task(self._unwind(use, block, error))
+                unwinding = start_task(self._unwind(use, block, error))
                 await self._outlast(unwinding, use.key, block, is_cancelled=isinstance(error, asyncio.CancelledError))
                 failure = self._failure(block, error, is_new=kind is None)
         finally:

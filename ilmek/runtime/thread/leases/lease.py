@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.errors import LeaseLostError, StorageError
 from ilmek.runtime.thread.draft import Draft
 from ilmek.runtime.thread.leases.young import YoungLeases
@@ -131,7 +131,7 @@ class Lease:
 
     def _start_renewal(self, store: Checkpointer) -> asyncio.Task[None]:
         if self._renewal is None or self._renewal.done():
-            self._renewal = self._loop.create_task(self._renew(store))
+            self._renewal = start_task(self._renew(store))
         return self._renewal
 
     async def _renew(self, store: Checkpointer) -> None:

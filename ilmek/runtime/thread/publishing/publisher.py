@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ilmek.aio import outlast
+from ilmek.aio import outlast, start_task
 from ilmek.errors import StorageError
 from ilmek.logs import log
 from ilmek.storage.checkpointer import Checkpointer, local_of
@@ -120,7 +120,7 @@ class Publisher:
         self._timer = self._loop.call_at(when, self._begin_write, context=contextvars.Context())
 
     def _begin_write(self) -> None:
-        self._timer, self._task = None, self._loop.create_task(self._write_in_background())
+        self._timer, self._task = None, start_task(self._write_in_background())
 
     async def _write_in_background(self) -> None:
         try:

@@ -45,7 +45,7 @@ class Lookout:
         self._read_by = math.inf  # the loop's time
         self._alarm: asyncio.Future[None] | None = None
         self._is_reading = False
-        self._task = start_chore(self._loop, self._look())
+        self._task = start_chore(self._look())
 
     @classmethod
     def of(cls, store: Checkpointer) -> "Lookout":
