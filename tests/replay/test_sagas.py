@@ -23,8 +23,9 @@ from ilmek import (
     run,
     update_state,
 )
+from ilmek.storage.checkpointer import local_of
 from tests.replay.support import Shop
-from tests.support.graphs import one_node, until
+from tests.support.graphs import Gate, one_node, until
 
 AT_ONCE = Retry(3, delay=0)
 
@@ -372,3 +373,30 @@ async def test_a_fork_into_a_saga_that_was_undone_is_warned_of(build, on, caplog
         await resume(build(node), False, **on)
     await resume(build(node), True, checkpoint_id=paused.checkpoint_id, **on)
     assert 'went on to undo, with "refund#0"' in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["its caller is cancelled", "it loses its lease"])
+async def test_a_run_that_is_ending_shows_no_failure_that_it_has_not_undone(build, on, checkpointer, ending):
+    shop, gate, handled = Shop(), Gate(), []
+
+    async def ship():
+        with contextlib.suppress(asyncio.CancelledError):  # the failure and the end come at one moment
+            await gate.wait()
+        raise ConnectionError
+
+    async def node(state, ctx):
+        try:
+            async with ctx.saga() as saga:
+                saga.undo("refund", shop.do, "refund")
+                await ctx.step("ship", ship)
+        except ConnectionError:
+            handled.append(list(shop.done))
+
+    running = await gate.hold(run(build(node), **on))
+    if ending == "it loses its lease":
+        [holder] = local_of(checkpointer).holders.values()
+        holder.revoke("taken")
+    else:
+        running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
+    assert handled == []

@@ -112,7 +112,10 @@ class Saga:
         try:
             if error is None and block.failed is not None:
                 error = await self._meet_failure(use, block.failed)
-            if error is None or not self._undoes(error, block):
+            if isinstance(error, Exception) and not self._attempt.is_live:
+                # No undo can run any more, and a handler would take the error to mean that they have.
+                failure: BaseException | None = asyncio.CancelledError()
+            elif error is None or not self._undoes(error, block):
                 failure = error if kind is None else None
             else:
                 unwinding = start_task(self._unwind(use, block, error))
