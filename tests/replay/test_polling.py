@@ -175,3 +175,57 @@ def test_unrecorded_work_that_timed_out_once_holds_no_replay_up(build):
     with simulation() as runner:
         runner.run(tell())
     assert on["deps"].begun == ["charge", "ship"]
+
+
+def replayed_twice(g, deps, deploy=lambda: None):
+    async def tell():
+        await run(g, **on)
+        deploy()
+        await resume(g, True, **on)
+        assert (await resume(g, True, **on)).status == "done"
+
+    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": deps}
+    with simulation() as runner:
+        runner.run(tell())
+
+
+def test_nor_does_it_wait_for_another_timeout_that_fired(build):
+    async def node(state, ctx):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(30):
+                await ctx.deps.step(ctx, "charge")
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(10):
+                        await asyncio.sleep(waits.pop())
+                await ctx.deps.step(ctx, "ship")
+                await ctx.deps.step(ctx, "track")
+        await ctx.interrupt(key="first")
+        await ctx.interrupt(key="second")
+
+    waits, shop = [1, 1, 60], Shop(held=["track"])
+    replayed_twice(build(node), shop)
+    assert shop.begun == ["charge", "ship", "track"]
+
+
+@pytest.mark.parametrize("is_paid", [False, True])
+@pytest.mark.parametrize("change", ["a longer timeout", "a slow step before it"])
+def test_a_pass_that_polled_on_after_a_deploy_is_the_one_to_replay(build, change, is_paid):
+    async def wait(ctx, every, seconds):
+        if "a slow step before it" in deployed:
+            await ctx.step("new", asyncio.sleep, 3)
+        await within(ctx, every, 20 if "a longer timeout" in deployed else seconds)
+
+    def deploy():
+        deployed.append(change)
+        bank.is_paid = is_paid
+
+    async def node(state, ctx):
+        with contextlib.suppress(TimeoutError):
+            await wait(ctx, 2, 11)
+        polls.append(bank.polls)
+        await ctx.interrupt(key="first")
+        await ctx.interrupt(key="second")
+
+    deployed, polls, bank = [], [], Bank(1)
+    replayed_twice(build(node), bank, deploy)
+    assert polls[1] == polls[2]

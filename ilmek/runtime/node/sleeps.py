@@ -37,14 +37,17 @@ class Sleeps:
         if (last := self._last.get(task)) is None:
             # asyncio has no other way to tell of a cancellation that the task goes on to catch.
             task.cancel = partial(self._cancel, attempt, task)  # type: ignore[method-assign]
-        elif attempt.is_replay and _recorded(attempt, last) and (seconds := attempt.pace.until_firing()) is not None:
-            use.timeout_in = seconds
-            self._too_late.setdefault(task, []).append(use)
-            return
+        elif attempt.is_replay and _recorded(attempt, last):
+            use.timeout_in = attempt.pace.until_firing(sleep_key(last.key))
+            if use.timeout_in is not None:
+                self._too_late.setdefault(task, []).append(use)
+                return
+            _outlive(attempt, last, use)
         self._last[task] = use
 
-    def go_on(self, use: KeyUse) -> None:
+    def go_on(self, attempt: "Attempt", use: KeyUse) -> None:
         """The timeout did not come after all."""
+        _outlive(attempt, self._last[use.creator], use)
         self._too_late.pop(use.creator, None)
         self._last[use.creator] = use
 
@@ -68,11 +71,18 @@ def _recorded(attempt: "Attempt", last: KeyUse) -> Entry | None:
     return attempt.keys.entries.get(put_off_key(sleep_key(last.key)))
 
 
+def _outlive(attempt: "Attempt", last: KeyUse, use: KeyUse) -> None:
+    """If this pass makes something new in place of timing out, as after a deploy, later ones must get that far too."""
+    if use.entry is None and attempt.run.dry is None and (entry := _recorded(attempt, last)):
+        attempt.run.draft.record(entry.task, entry.key, kinds.FORGOTTEN)
+
+
 def _note(attempt: "Attempt", last: KeyUse) -> KeyUse:
     """Gives what stands for the sleep among the operations."""
     uses, entry = attempt.keys.uses, _recorded(attempt, last)
     uses.append(sleep := KeyUse(sleep_key(last.key), len(uses), None, last.creator, None, is_dormant=True))
     attempt.pace.note_fired()
+    attempt.pace.note_handed(sleep.key)
     rank = entry.rank[0] if entry else attempt.run.draft.next_seq()
     details = Details(took=attempt.took, rank=rank, timed=True)
     sleep.setback = Setback(kinds.WOKE, asyncio.CancelledError(), rank, len(uses), details)

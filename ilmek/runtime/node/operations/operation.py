@@ -126,7 +126,7 @@ class Operation(Stoppable, ABC):
         use.unawaited = None
         if use.timeout_in is not None:
             await expect_cancellation(attempt, use, use.timeout_in)
-            attempt.sleeps.go_on(use)
+            attempt.sleeps.go_on(attempt, use)
         use.is_dormant = False
         if not self._may_begin():
             await attempt.refuse()

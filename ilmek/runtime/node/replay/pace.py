@@ -112,13 +112,15 @@ class Pace:
                 return on_time
         return until
 
-    def until_firing(self) -> float | None:
-        """Seconds until the first of the node's timers that fired on the earlier pass, if one is running."""
+    def until_firing(self, key: str) -> float | None:
+        """Seconds until the timer that ended this sleep on the earlier pass, if one did and it is running."""
+        if (at := self._earlier["handed"].get(key)) is None:
+            return None
         now = self._loop.time() - self._offset
-        return min((max(due - now, 0.0) for due in self._due_to_fire()), default=None)
+        return min((max(due - now, 0.0) for due in self._due_to_fire() if -_BEFORE <= due - at <= _AFTER), default=None)
 
     def _due_to_fire(self) -> Iterator[float]:
-        """When each such timer is due, in that pass's time."""
+        """When each running timer of the node that fired on the earlier pass is due, in that pass's time."""
         fired = self._earlier["fired"]
         for timer in _timers(self._loop):
             due = timer.when() - self._offset
