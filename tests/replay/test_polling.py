@@ -229,3 +229,19 @@ def test_a_pass_that_polled_on_after_a_deploy_is_the_one_to_replay(build, change
     deployed, polls, bank = [], [], Bank(1)
     replayed_twice(build(node), bank, deploy)
     assert polls[1] == polls[2]
+
+
+def test_a_loop_may_close_while_a_node_sleeps(build):
+    """`asyncio.run` cancels what is left from outside the loop, as on Ctrl-C."""
+
+    async def leave():
+        running = asyncio.create_task(run(g, **on))
+        await asyncio.sleep(2)
+        return running
+
+    bank, g = Bank(1), build(order(within, 2, 11))
+    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": bank}
+    with simulation() as runner:
+        running = runner.run(leave())
+    assert running.cancelled()
+    assert (bank.polls, bank.outcomes) == (1, [])

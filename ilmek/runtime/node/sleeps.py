@@ -58,7 +58,8 @@ class Sleeps:
 
     def _cancel(self, attempt: "Attempt", task: Task, msg: object = None) -> bool:
         last = self._last[task]
-        if attempt.is_live and not attempt.cancelled_wait and not is_sleep_key(last.key):
+        is_own = attempt.is_live and attempt.loop.is_running()  # `asyncio.run` ends by cancelling from outside the loop
+        if is_own and not attempt.cancelled_wait and not is_sleep_key(last.key):
             too_late = self._too_late.pop(task, [])
             for use in reversed(too_late):
                 attempt.keys.take_back(use)
