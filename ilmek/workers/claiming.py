@@ -38,6 +38,7 @@ class Claimer:
         self._store = store
         self._claims = claims
         self._writes = 0
+        self._was_empty = False  # the last claim
         self._turns = itertools.count(1)
         self._served: dict[tuple[str, str], int] = {}  # each lane's last turn, the latest last
         self._resting: dict[tuple[str, str], float] = {}
@@ -156,7 +157,9 @@ class Claimer:
             self._served[key] = next(self._turns)
         while len(self._served) > _LANES_REMEMBERED:
             del self._served[next(iter(self._served))]
-        if chosen and not has_claims:  # others took them, or hold them locked; let lower lanes by meanwhile
+        # One empty claim may only mean that a quota changed under it, which is no reason to pass over a priority.
+        was_empty, self._was_empty = self._was_empty, bool(chosen) and not has_claims
+        if was_empty and self._was_empty:  # others hold them locked; let lower lanes by meanwhile
             clock = time.monotonic()
             self._resting = {key: until for key, until in self._resting.items() if until > clock}
             self._resting |= dict.fromkeys(map(_key, chosen), clock + _REST_SECONDS)

@@ -221,6 +221,26 @@ async def test_a_new_limit_holds_for_threads_that_were_queued_before_it(checkpoi
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+async def test_a_quota_that_is_dropped_during_a_claim_costs_no_thread_its_priority(
+    checkpointer, storage_url, monkeypatch
+):
+    g, claims, drops = limited(count, Limit(rate=1, period=FAR)), type(checkpointer.extension(Claims)), [1]
+    write_claims = claims.write_claims
+
+    async def after_a_drop(*args):
+        if drops and drops.pop():
+            await asyncio.to_thread(query, storage_url, "DELETE FROM ilmek_quotas")
+        return await write_claims(*args)
+
+    monkeypatch.setattr(claims, "write_claims", after_a_drop)
+    await run(g, **on(checkpointer, "plain")).submit()
+    await run(g, **on(checkpointer, "urgent")).submit(priority=1)
+    async with serving(g, checkpointer):
+        [first] = await until(lambda: checkpointer.threads(status="done"))
+    assert (first.thread_id, drops) == ("urgent", [])
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
 async def test_nothing_is_kept_of_tenants_that_have_long_been_idle(checkpointer, storage_url, clock):
     g = limited(count, Limit(concurrency=1, rate=5, period=1, per="tenant"))
     await submit(g, checkpointer, *"abc", labels=ACME)
