@@ -83,6 +83,10 @@ def order(wait, every, seconds):
     return node
 
 
+def in_memory(deps):
+    return {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": deps}
+
+
 async def paid_too_late(g, bank, checkpointer):
     on = {"thread_id": "t", "checkpointer": checkpointer, "deps": bank}
     await run(g, **on)
@@ -125,7 +129,7 @@ def test_nor_after_a_crash_in_the_fallback(build):
         assert (await recover(g, **on)).status == "interrupted"
 
     bank, g = Bank(1), build(order(within, 2, 11))
-    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": bank}
+    on = in_memory(bank)
     with simulation() as runner:
         runner.run(tell())
     assert (bank.shop.begun, bank.polls) == (["cancel", "cancel"], 4)
@@ -148,7 +152,7 @@ def test_a_timeout_that_failed_the_node_polls_again_on_recover(build, has_handle
         assert (await recover(g, **on)).status == "done"
 
     bank, g = Bank(1), build(node)
-    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": bank}
+    on = in_memory(bank)
     with simulation() as runner:
         runner.run(tell())
     assert bank.polls == 5
@@ -171,7 +175,7 @@ def test_unrecorded_work_that_timed_out_once_holds_no_replay_up(build):
         assert asyncio.get_running_loop().time() - began == pytest.approx(1, abs=0.1)
 
     waits, g = [1, 60], build(node)
-    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": Shop()}
+    on = in_memory(Shop())
     with simulation() as runner:
         runner.run(tell())
     assert on["deps"].begun == ["charge", "ship"]
@@ -184,7 +188,7 @@ def replayed_twice(g, deps, deploy=lambda: None):
         await resume(g, True, **on)
         assert (await resume(g, True, **on)).status == "done"
 
-    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": deps}
+    on = in_memory(deps)
     with simulation() as runner:
         runner.run(tell())
 
@@ -240,7 +244,7 @@ def test_a_loop_may_close_while_a_node_sleeps(build):
         return running
 
     bank, g = Bank(1), build(order(within, 2, 11))
-    on = {"thread_id": "t", "checkpointer": InMemoryCheckpointer(), "deps": bank}
+    on = in_memory(bank)
     with simulation() as runner:
         running = runner.run(leave())
     assert running.cancelled()

@@ -49,7 +49,6 @@ class Gate(Generic[Call, Outcome]):
             sender.cancel()
 
     def _start_sender(self) -> None:
-        # An empty context, since the first caller's would keep its run in memory.
         self._senders.add(sender := start_chore(self._send()))
         sender.add_done_callback(self._senders.discard)
 
